@@ -1,0 +1,66 @@
+"""The `devplace` program: finds the command, runs it, and turns errors into messages and exit statuses."""
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+import devplace
+from devplace.errors import DevplaceError, UsageError
+
+from .console import fail, warn
+
+# Each is a module with a `command`: a function, or a Typer for a group.
+COMMANDS = ("convert", "place", "edit", "diff", "train", "run", "inspect", "ops", "devices", "cache")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"devplace {devplace.__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Read, edit, place, convert, run and train Caffe2 nets on ONNX Runtime, with no Caffe2 installed."""
+
+
+def build_app(first_argument: str = "") -> typer.Typer:
+    """The program. If `first_argument` names a command, only that one is imported."""
+    app = typer.Typer(
+        callback=_root,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    for name in [first_argument] if first_argument in COMMANDS else COMMANDS:
+        command = import_module(f".{name}", __package__).command
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command(name)(command)
+    return app
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 0, with 1 for a failure or with 2 for a wrong call."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            build_app(*arguments[:1])(arguments, prog_name="devplace")
+    except DevplaceError as error:
+        if os.environ.get("DEVPLACE_TRACEBACK"):
+            raise
+        fail(str(error))
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except MemoryError:
+        fail("out of memory. Use a smaller input or batch, or a larger machine.")
+        sys.exit(1)

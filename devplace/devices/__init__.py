@@ -1,0 +1,1 @@
+"""Devices, their scopes, backends, random generators and streams."""

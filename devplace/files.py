@@ -1,0 +1,141 @@
+"""Reading users' files without changing them, and writing results that are whole or absent."""
+
+import codecs
+import contextlib
+import mmap
+import os
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, TYPE_CHECKING
+
+from devplace.errors import FileError
+
+if TYPE_CHECKING:
+    from devplace.tensors import Array
+
+PathLike = str | os.PathLike[str]
+
+_MAP_FROM_BYTES = 16 << 20
+_CHUNK_BYTES = 2 << 20
+
+
+def read_bytes(path: PathLike) -> bytes | mmap.mmap:
+    """A file's content: mapped read-only if it is large, so that only the pages in use take memory."""
+    try:
+        with Path(path).open("rb") as file:
+            status = os.fstat(file.fileno())
+            if stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode):
+                raise FileError(f"{path} is a device, not a file. Check the path.")
+            if status.st_size < _MAP_FROM_BYTES:
+                return file.read()
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def decode_text(content: bytes) -> str:
+    """Text as editors save it: UTF-8 or UTF-16 with or without a mark, or Windows-1252; any line ending."""
+    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        text = content.decode("utf-32", "replace")
+    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = content.decode("utf-16", "replace")
+    elif len(content) >= 4 and content[1:4:2] == b"\0\0" and all(content[0:4:2]):
+        text = content.decode("utf-16-le", "replace")
+    elif len(content) >= 4 and content[0:4:2] == b"\0\0" and all(content[1:4:2]):
+        text = content.decode("utf-16-be", "replace")
+    else:
+        content = content.removeprefix(codecs.BOM_UTF8)
+        try:
+            text = content.decode()
+        except UnicodeDecodeError:
+            text = content.decode("cp1252", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def read_text(path: PathLike) -> str:
+    return decode_text(bytes(read_bytes(path)))
+
+
+def release_pages(array: "Array") -> None:
+    """If `array` is a view of a file from `read_bytes`, let its pages leave memory. They come back when read."""
+    owner: object = array
+    while (parent := getattr(owner, "obj" if isinstance(owner, memoryview) else "base", None)) is not None:
+        owner = parent
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and memoryview(owner).readonly:
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
+def array_chunks(array: "Array") -> Iterator["Array"]:
+    """The elements in C order, as small contiguous 1-D pieces, in constant memory even for a view of a file."""
+    import numpy as np
+
+    if array.nbytes <= _CHUNK_BYTES:
+        yield np.ascontiguousarray(array).reshape(-1)
+        release_pages(array)
+    elif (rows := _CHUNK_BYTES * len(array) // array.nbytes) == 0:
+        for row in array:
+            yield from array_chunks(row)
+    else:
+        for start in range(0, len(array), rows):
+            yield from array_chunks(array[start : start + rows])
+
+
+class Outputs:
+    """Files that appear together when the `with` block succeeds. Otherwise earlier files stay as they were."""
+
+    def __init__(self) -> None:
+        self._staged: dict[Path, Path] = {}
+        self._made_folders: list[Path] = []
+
+    def __enter__(self) -> "Outputs":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None:
+                for target, scratch in self._staged.items():
+                    with _writing(target):
+                        scratch.replace(target)
+                self._made_folders.clear()
+        finally:
+            for scratch in self._staged.values():
+                with contextlib.suppress(OSError):
+                    scratch.unlink()
+            for folder in reversed(self._made_folders):
+                with contextlib.suppress(OSError):
+                    folder.rmdir()
+
+    @contextlib.contextmanager
+    def open(self, path: PathLike, *, durable: bool = False) -> Iterator[IO[bytes]]:
+        """A binary file that will become `path`. `durable` also waits for the disk, to survive a power cut."""
+        target = Path(os.path.realpath(path))
+        with _writing(target):
+            if target.exists() and not target.is_file():
+                raise FileError(f"cannot write {path}: it is a folder or a device. Give the name of a file.")
+            for folder in reversed([folder for folder in target.parents if not folder.exists()]):
+                folder.mkdir(exist_ok=True)
+                self._made_folders.append(folder)
+            scratch = self._staged[target] = target.with_name(f".{target.name[:100]}.{os.urandom(6).hex()}.part")
+            with scratch.open("xb") as file:
+                yield file
+                if durable:
+                    file.flush()
+                    os.fsync(file.fileno())
+
+
+@contextlib.contextmanager
+def atomic_write(path: PathLike, *, durable: bool = False) -> Iterator[IO[bytes]]:
+    """A binary file that replaces `path` when the block succeeds, and leaves nothing behind otherwise."""
+    with Outputs() as outputs, outputs.open(path, durable=durable) as file:
+        yield file
+
+
+@contextlib.contextmanager
+def _writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise FileError(
+            f"cannot write {target}: {error.strerror or error}. Free some space or choose another place."
+        ) from error

@@ -1,0 +1,1 @@
+"""The strict ONNX builder, constant folding and pins on nodes."""

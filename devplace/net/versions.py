@@ -1,0 +1,126 @@
+"""Blob versions: which write each read sees, across in-place writes, reused names and nested nets."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from devplace.net.ops import Net, Op
+
+
+class Version(NamedTuple):
+    """One value of a blob. Number 0 is what it held before the net ran, and each write adds one."""
+
+    blob: str
+    number: int
+
+
+class Effects(NamedTuple):
+    """The blobs that an operator touches in its own workspace. Declared ones come first, in their order."""
+
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+    may_keep: tuple[str, ...] = ()
+    """The writes that some runs skip, so that the blob keeps its earlier value."""
+
+
+class Dataflow:
+    """The versions that each operator of a sequence reads and writes, by the operator's position."""
+
+    def __init__(self, ops: Sequence[Op]) -> None:
+        self.reads: list[tuple[Version, ...]] = []
+        self.writes: list[tuple[Version, ...]] = []
+        self.kept: list[tuple[Version, ...]] = []
+        """Versions that live on in an operator's outputs when a branch or a loop body does not run."""
+        self.producer: dict[Version, int] = {}
+        self.consumers: dict[Version, list[int]] = defaultdict(list)
+        """The operators that read or may keep each version, once each."""
+        self._latest: dict[str, Version] = {}
+        for position, op in enumerate(ops):
+            reads, writes, may_keep = effects(op)
+            self.reads.append(tuple(map(self.final, reads)))
+            self.kept.append(tuple(map(self.final, may_keep)))
+            for version in dict.fromkeys(self.reads[-1] + self.kept[-1]):
+                self.consumers[version].append(position)
+            written = {blob: Version(blob, self.final(blob).number + 1) for blob in writes}
+            self.writes.append(tuple(written[blob] for blob in writes))
+            self.producer.update(dict.fromkeys(written.values(), position))
+            self._latest.update(written)
+        self.consumers = dict(self.consumers)
+
+    def final(self, blob: str) -> Version:
+        """The version that the blob holds after the last operator."""
+        return self._latest.get(blob) or Version(blob, 0)
+
+    @property
+    def written(self) -> list[str]:
+        """The blobs that are written, in order of first write."""
+        return list(self._latest)
+
+    def free(self, positions: Iterable[int] | None = None) -> list[str]:
+        """The blobs that these operators (by default all) read before any operator writes them."""
+        reads = self.reads if positions is None else [self.reads[position] for position in positions]
+        return list(dict.fromkeys(version.blob for row in reads for version in row if version.number == 0))
+
+    def needed_for(self, wanted: Iterable[Version]) -> list[int]:
+        """The positions of the operators on which these versions depend, in order."""
+        needed: set[int] = set()
+        pending = list(wanted)
+        while pending:
+            position = self.producer.get(pending.pop())
+            if position is not None and position not in needed:
+                needed.add(position)
+                pending += self.reads[position] + self.kept[position]
+        return sorted(needed)
+
+
+def effects(op: Op) -> Effects:
+    """What `op` reads and writes, with what its nested nets do and it does not declare."""
+    if op.type in ("If", "While"):
+        return _shared_workspace_effects(op)
+    if op.type == "RecurrentNetwork" and (step := nested_net(op, "step_net")):
+        # A step writes in a workspace of its own, but sees the blobs outside.
+        private = {*op.args.get("link_internal", []), op.args.get("timestep", "timestep")}
+        return Effects(_extend(op.inputs, (b for b in net_effects(step).reads if b not in private)), op.outputs)
+    return Effects(op.inputs, op.outputs)
+
+
+def net_effects(net: Net) -> Effects:
+    """What running a whole net reads from its workspace and writes there."""
+    reads: dict[str, None] = {}
+    certain: dict[str, bool] = {}
+    for op in net.ops:
+        touched = effects(op)
+        reads.update((blob, None) for blob in touched.reads if not certain.get(blob))
+        skippable = set(touched.may_keep)
+        certain.update({blob: certain.get(blob, False) or blob not in skippable for blob in touched.writes})
+    return Effects(tuple(reads), tuple(certain), tuple(blob for blob, always in certain.items() if not always))
+
+
+def _shared_workspace_effects(op: Op) -> Effects:
+    """If and While run their nets in their own workspace, whatever they declare."""
+    names = ("then_net", "else_net") if op.type == "If" else ("cond_net", "loop_net")
+    first, second = (net_effects(nested_net(op, name) or Net()) for name in names)
+    always = set(first.writes) - set(first.may_keep)
+    if op.type == "If":
+        always &= set(second.writes) - set(second.may_keep)
+        second_reads = second.reads
+    else:
+        second_reads = tuple(blob for blob in second.reads if blob not in always)
+    writes = _extend(op.outputs, first.writes + second.writes)
+    may_keep = tuple(blob for blob in dict.fromkeys(writes) if blob not in always)
+    return Effects(_extend(op.inputs, first.reads + second_reads), writes, may_keep)
+
+
+def nested_net(op: Op, name: str) -> Net | None:
+    """The net in the argument `name`, or None."""
+    argument = op.argument(name)
+    if argument is None or argument.s is None:
+        return argument and argument.n
+    from devplace.net.text import parse_text_net  # Old RecurrentNetworks hold their step net as text.
+
+    return parse_text_net(argument.s, f"the argument {name!r} of {op}")
+
+
+def _extend(declared: tuple[str, ...], more: Iterable[str]) -> tuple[str, ...]:
+    known = set(declared)
+    return declared + tuple(blob for blob in dict.fromkeys(more) if blob not in known)

@@ -1,0 +1,1 @@
+"""Data only: the protobuf schema, conversion rules and kernel tables."""
