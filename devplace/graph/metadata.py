@@ -15,3 +15,5 @@ PIN_KEYS = (DEVICE, LAYER_ANNOTATION)
 
 STOP_GRADIENT = "devplace.stop_gradient"
 """Set to `1` on an Identity that gradients do not pass. Clean-up keeps such a node."""
+GLOBAL_SUM = "devplace.global_sum"
+"""Set to `1` on an Identity that stands for the sum of its input over all ranks. Clean-up keeps such a node."""

@@ -1,0 +1,5 @@
+"""Rewrites of a forward graph for training: batch norm on batch statistics, and faster forms for the CPU."""
+
+from devplace.tuning.rewrite import BatchStatistics, Layout, TrainingGraph, rewrite_for_training
+
+__all__ = ["BatchStatistics", "Layout", "TrainingGraph", "rewrite_for_training"]
