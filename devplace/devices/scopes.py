@@ -1,0 +1,33 @@
+"""The device for whatever is built inside a `with` block. Each thread and each asyncio task has its own."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from dataclasses import replace
+
+from devplace.devices.device import CPU, Device
+
+_CURRENT: ContextVar[Device | None] = ContextVar("devplace.device", default=None)
+
+
+def current_device() -> Device | None:
+    """The device of the innermost scope, or None outside every scope."""
+    return _CURRENT.get()
+
+
+@contextmanager
+def device_scope(device: str | Device) -> Iterator[Device]:
+    """Make `device` the current one. If it names no node, it stays on the node of the scope around it."""
+    chosen = Device.parse(device)
+    if (outer := current_device()) and not chosen.node:
+        chosen = replace(chosen, node=outer.node)
+    token = _CURRENT.set(chosen)
+    try:
+        yield chosen
+    finally:
+        _CURRENT.reset(token)
+
+
+def cpu_scope() -> AbstractContextManager[Device]:
+    """Short for `device_scope("cpu")`."""
+    return device_scope(CPU)
