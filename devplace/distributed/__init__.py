@@ -1,0 +1,1 @@
+"""Training across ranks: the communicator, the strategies, launching and faults. It sees only flat arrays."""
