@@ -1,0 +1,176 @@
+"""Reading and writing .onnx files. Weights are streamed out, so that saving takes little memory."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from google.protobuf.message import DecodeError
+
+from devplace.errors import FileError, GraphError
+from devplace.files import Outputs, PathLike, array_chunks, read_bytes
+from devplace.near_misses import explain
+
+LARGEST_SINGLE_FILE = 2_000_000_000
+"""Protobuf cannot read more than 2 GiB, so weights that total more than this go to a file beside the model."""
+
+_STREAMED_FROM_BYTES = 1024
+_EXTERNAL_ALIGNMENT = 1 << 16  # Lets ONNX Runtime map the weights on every system.
+_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
+
+
+def load_onnx(path: PathLike) -> ir.Model:
+    """The model in a file. External weights stay on disk, and must lie in the model's folder."""
+    content = read_bytes(path)
+    try:
+        proto = onnx.ModelProto.FromString(memoryview(content))  # type: ignore[arg-type]
+    except DecodeError:
+        proto = onnx.ModelProto()
+    if not proto.HasField("graph") or not proto.opset_import:
+        cause = explain(content) or "is not an ONNX model, or is truncated. Check the path, or fetch it again."
+        raise FileError(f"{path} {cause}")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise FileError(f"{path} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+    folder = Path(path).resolve().parent
+    for tensor in _tensors(model):
+        if isinstance(tensor, ir.ExternalTensor):
+            tensor.base_dir = folder
+            _check_external(tensor, folder, path)
+    return model
+
+
+def save_onnx(model: ir.Model, path: PathLike, outputs: Outputs | None = None) -> None:
+    """Write `model` atomically, or as one of `outputs`. Large weights go to `path` + `.data`."""
+    streamed = _large_weights(model)
+    is_split = sum(tensor.nbytes for _, tensor in streamed) > LARGEST_SINGLE_FILE
+    proto = without_weights(model)
+    with contextlib.ExitStack() as stack:
+        outputs = outputs or stack.enter_context(Outputs())
+        if is_split:
+            data_path = Path(f"{Path(path).resolve()}.data")
+            with outputs.open(data_path) as file:
+                proto.graph.initializer.extend(_write_external(file, data_path.name, streamed))
+        with outputs.open(path) as file:
+            file.write(proto.SerializeToString())
+            if not is_split:
+                _append_initializers(file, streamed)
+
+
+def to_proto(model: ir.Model) -> onnx.ModelProto:
+    """The model in one message, with its weights."""
+    streamed = _large_weights(model)
+    if sum(tensor.nbytes for _, tensor in streamed) > LARGEST_SINGLE_FILE:
+        raise GraphError("the model is larger than a ModelProto can hold (2 GB). Save it to a file instead.")
+    proto = without_weights(model)
+    for name, tensor in streamed:
+        header = proto.graph.initializer.add()
+        header.CopyFrom(_header(name, tensor))
+        header.raw_data = b"".join(_content(tensor))
+    return proto
+
+
+def check(model: ir.Model) -> None:
+    """Run ONNX's full check, without reading the weights."""
+    proto = without_weights(model)
+    declared = {value.name for value in proto.graph.input}
+    proto.graph.input.extend(
+        onnx.helper.make_tensor_value_info(name, tensor.dtype, tensor.shape.numpy())
+        for name, tensor in _large_weights(model)
+        if name not in declared
+    )
+    try:
+        onnx.checker.check_model(proto, full_check=True)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError) as error:
+        raise GraphError(f"the ONNX model is not valid: {' '.join(str(error).split())}") from error
+
+
+def without_weights(model: ir.Model) -> onnx.ModelProto:
+    """The model's message, less the main graph's large initializers."""
+    initializers = model.graph.initializers
+    everything = dict(initializers)
+    try:
+        for name, _ in _large_weights(model):
+            del initializers[name]
+        proto = ir.serde.serialize_model(model)
+    finally:
+        initializers.clear()
+        initializers.update(everything)
+    return proto
+
+
+def _large_weights(model: ir.Model) -> list[tuple[str, ir.TensorProtocol]]:
+    return [
+        (name, tensor)
+        for name, value in model.graph.initializers.items()
+        if (tensor := value.const_value) is not None
+        and tensor.dtype != ir.DataType.STRING
+        and (tensor.nbytes >= _STREAMED_FROM_BYTES or isinstance(tensor, ir.ExternalTensor))
+    ]
+
+
+def _append_initializers(file: IO[bytes], weights: Sequence[tuple[str, ir.TensorProtocol]]) -> None:
+    """Protobuf merges a message that occurs twice, so each weight can follow as a graph of one initializer."""
+    for name, tensor in weights:
+        start = _header(name, tensor).SerializeToString() + _field_start(_TENSOR_RAW_DATA, tensor.nbytes)
+        for field in (_GRAPH_INITIALIZER, _MODEL_GRAPH):
+            start = _field_start(field, len(start) + tensor.nbytes) + start
+        file.write(start)
+        file.writelines(_content(tensor))
+
+
+def _write_external(
+    file: IO[bytes], location: str, weights: Sequence[tuple[str, ir.TensorProtocol]]
+) -> Iterator[onnx.TensorProto]:
+    for name, tensor in weights:
+        file.write(bytes(-file.tell() % _EXTERNAL_ALIGNMENT))
+        header = _header(name, tensor)
+        header.data_location = onnx.TensorProto.EXTERNAL
+        for key, text in (("location", location), ("offset", file.tell()), ("length", tensor.nbytes)):
+            header.external_data.add(key=key, value=str(text))
+        file.writelines(_content(tensor))
+        yield header
+
+
+def _header(name: str, tensor: ir.TensorProtocol) -> onnx.TensorProto:
+    return onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+
+
+def _content(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
+    if tensor.dtype.bitwidth < 8:
+        yield tensor.tobytes()
+        return
+    for chunk in array_chunks(tensor.numpy()):
+        yield chunk.view(np.uint8).data
+
+
+def _field_start(number: int, length: int) -> bytes:
+    encoded = bytearray([number << 3 | 2])
+    while length > 0x7F:
+        encoded.append(length & 0x7F | 0x80)
+        length >>= 7
+    return bytes([*encoded, length])
+
+
+def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    for graph in model.graphs():
+        yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
+    for body in (model.graph, *(function.graph for function in model.functions.values())):
+        for node in body.all_nodes():
+            for attribute in node.attributes.values():
+                if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
+                    yield attribute.as_tensor()
+
+
+def _check_external(tensor: ir.ExternalTensor, folder: Path, model_path: PathLike) -> None:
+    where = f"{model_path} keeps the weight {tensor.name!r} in {str(tensor.location)!r}"
+    if "\0" in str(tensor.location) or not (data := (folder / tensor.location).resolve()).is_relative_to(folder):
+        raise FileError(f"{where}, outside its own folder, which is not allowed. Save its weights beside it.")
+    if not data.is_file():
+        raise FileError(f"{where}, which is missing. Copy that file beside the model.")
+    if data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
+        raise FileError(f"{where}, which is truncated. Copy that file again.")
