@@ -6,6 +6,7 @@ from devplace.devices.fallback import DEFAULT_FALLBACK, FallbackList
 from devplace.devices.kernels import KernelTable
 from devplace.devices.option import DeviceOption
 from devplace.devices.scopes import cpu_scope, current_device, device_scope
+from devplace.devices.streams import Event, Stream, current_stream, stream
 
 __all__ = [
     "BACKENDS",
@@ -14,11 +15,15 @@ __all__ = [
     "Backend",
     "Device",
     "DeviceOption",
+    "Event",
     "FallbackList",
     "KernelTable",
+    "Stream",
     "backend_of",
     "cpu_scope",
     "current_device",
+    "current_stream",
     "device_scope",
+    "stream",
     "tensorflow_name",
 ]
