@@ -37,17 +37,26 @@ class FallbackList:
 
     def reason(self, *labels: str) -> str | None:
         """Why the operator with these labels (its type, its name or else its first output) is listed; or None."""
-        reason = None
-        for entry in self._entries:
-            if any(label == entry.pattern or entry.glob.match(label) for label in labels if label):
-                self._unmatched.pop(entry.text, None)
-                reason = entry.reason
-        return reason
+        entry = self._deciding(labels)
+        return entry.reason if entry else None
+
+    def frees(self, *labels: str) -> bool:
+        """Whether a `!` entry takes the operator with these labels off the list."""
+        entry = self._deciding(labels)
+        return entry is not None and entry.reason is None
 
     @property
     def unmatched(self) -> list[str]:
         """The user's entries that no call of `reason` has matched so far, which are probably misspelt."""
         return list(self._unmatched)
+
+    def _deciding(self, labels: tuple[str, ...]) -> _Entry | None:
+        deciding = None
+        for entry in self._entries:
+            if any(label == entry.pattern or entry.glob.match(label) for label in labels if label):
+                self._unmatched.pop(entry.text, None)
+                deciding = entry
+        return deciding
 
 
 def _entry(text: str, pattern: str, reason: str) -> _Entry:

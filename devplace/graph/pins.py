@@ -1,0 +1,85 @@
+"""Planning a device for each ONNX node, in the metadata that ONNX Runtime obeys."""
+
+from collections.abc import Iterable, Iterator
+
+import onnx
+import onnx_ir as ir
+
+from devplace.devices import CPU, Device, FallbackList, KernelTable, backend_of
+from devplace.graph import metadata
+
+# ONNX Runtime turns these into a weight and a Cast before it looks for kernels.
+_REPLACED_ON_LOADING = ("Constant", "CastLike")
+
+
+def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | FallbackList = ()) -> dict[ir.Node, str]:
+    """Plan every node of `model`, in place, for `device` or for the CPU. Gives the reason for each CPU node.
+
+    A node stays on the CPU if the fallback list matches it or its source operator, if the model already pins it there
+    and no `!` entry frees it, if the backend has no kernel for it, or if it lies inside such a node.
+    """
+    device = Device.parse(device)
+    nodes = list(model.graph.all_nodes())
+    listed = fallback if isinstance(fallback, FallbackList) else FallbackList(fallback, device)
+    kernels = backend_of(device).kernels
+    # In a model that was planned for the CPU as a whole, no node was singled out.
+    was_split = any(node.metadata_props.get(metadata.DEVICE) != str(CPU) for node in nodes)
+    reasons: dict[ir.Node, str] = {}
+
+    def reason_for(node: ir.Node) -> str | None:
+        labels = _labels(node)
+        if reason := listed.reason(*labels):
+            return reason
+        if was_split and is_pinned(node) and not listed.frees(*labels):
+            return "pinned in the model"
+        return None if kernels is None else _missing_kernel(node, model, kernels)
+
+    # Outer nodes come first.
+    for node in nodes if device.kind != CPU.kind else ():
+        own_reason = reason_for(node)
+        if node not in reasons and own_reason:
+            reasons[node] = own_reason
+            reasons.update(dict.fromkeys(_inner_nodes(node), f"inside a {node.op_type} that is on the CPU"))
+    for node in nodes:
+        node.metadata_props[metadata.DEVICE] = str(CPU if node in reasons else device)
+        if node in reasons:
+            node.metadata_props[metadata.LAYER_ANNOTATION] = str(CPU)
+        else:
+            node.metadata_props.pop(metadata.LAYER_ANNOTATION, None)
+    return reasons
+
+
+def is_pinned(node: ir.Node) -> bool:
+    """Whether the node must stay off the accelerator."""
+    return node.metadata_props.get(metadata.LAYER_ANNOTATION) == str(CPU)
+
+
+def _labels(node: ir.Node) -> list[str]:
+    source = node.metadata_props
+    source_name = source.get(metadata.SOURCE_NAME) or source.get(metadata.SOURCE_OUTPUT, "")
+    own_name = node.name or (node.outputs[0].name if node.outputs else "")
+    return [node.op_type, own_name or "", source.get(metadata.SOURCE_TYPE, ""), source_name]
+
+
+def _inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
+    for attribute in node.attributes.values():
+        if attribute.type == ir.AttributeType.GRAPH:
+            yield from attribute.as_graph().all_nodes()
+        elif attribute.type == ir.AttributeType.GRAPHS:
+            for graph in attribute.as_graphs():
+                yield from graph.all_nodes()
+
+
+def _missing_kernel(node: ir.Node, model: ir.Model, kernels: KernelTable) -> str | None:
+    try:
+        schema = onnx.defs.get_schema(node.op_type, model.opset_imports.get(node.domain, 0), node.domain)
+    except onnx.defs.SchemaError:
+        return None  # A function of the model, or an operator of ONNX Runtime's own: the provider decides.
+    if node.op_type in _REPLACED_ON_LOADING:
+        return None
+    types: dict[str, str] = {}
+    for formals, values in ((schema.inputs, node.inputs), (schema.outputs, node.outputs)):
+        for formal, value in zip(formals, values, strict=False):
+            if value is not None and isinstance(value.type, ir.TensorType):
+                types.setdefault(formal.type_str, value.type.dtype.name.lower())
+    return kernels.missing(node.op_type, schema.since_version, types, node.domain)

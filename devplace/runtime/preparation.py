@@ -1,0 +1,83 @@
+"""Making an ONNX model ready for ONNX Runtime. Imported on demand, as importing onnx takes a second."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from devplace.devices import CPU, Device, FallbackList
+from devplace.graph import metadata
+from devplace.graph.files import save_onnx
+from devplace.graph.pins import pin_nodes
+from devplace.runtime.plan import NodePlan, Plan
+from devplace.tensors import TensorSpec
+
+# A session keeps the bytes that it was given, so larger models go through a file.
+_IN_MEMORY_BYTES = 16 << 20
+
+
+def prepare(model: ir.Model | onnx.ModelProto, device: Device, fallback: Iterable[str]) -> tuple[ir.Model, Plan]:
+    """A copy of `model` that shares its weights, in which every node has a pin and a name of its own."""
+    model = model.clone() if isinstance(model, ir.Model) else ir.from_proto(model)
+    if device != CPU and any(value.type is None for node in model.graph for value in node.outputs if value.name):
+        infer_shapes(model)  # Kernels are chosen by element type.
+    listed = FallbackList(fallback, device)
+    reasons = pin_nodes(model, device, listed)
+    taken = {node.name for node in model.graph.all_nodes()}
+    nodes: dict[str, NodePlan] = {}
+    for node in model.graph.all_nodes():
+        first_input, output = _first_name(node.inputs), _first_name(node.outputs)
+        props = node.metadata_props
+        source_name = props.get(metadata.SOURCE_NAME) or props.get(metadata.SOURCE_OUTPUT) or node.name or output
+        if not node.name or node.name in nodes:
+            node.name = f"{node.op_type}_{len(nodes)}"
+            while node.name in taken:
+                node.name += "_"
+        source = (props.get(metadata.SOURCE_TYPE, node.op_type), source_name)
+        placement = (props[metadata.DEVICE], reasons.get(node, ""))
+        nodes[node.name] = NodePlan(node.name, node.op_type, first_input, output, *source, *placement)
+    inputs = _specs(value for value in model.graph.inputs if value.name not in model.graph.initializers)
+    unmatched = [] if device == CPU else listed.unmatched
+    return model, Plan(inputs, _specs(model.graph.outputs), list(nodes.values()), unmatched)
+
+
+def infer_shapes(model: ir.Model) -> None:
+    """Fill in the types and shapes that can be known."""
+    from onnx_ir.passes.common import ShapeInferencePass
+
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
+@contextlib.contextmanager
+def serialized(model: ir.Model) -> Iterator[bytes | Path]:
+    """The model as ONNX Runtime loads it."""
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    external = any(isinstance(tensor, ir.ExternalTensor) for tensor in tensors)
+    if not external and sum(tensor.nbytes for tensor in tensors if tensor is not None) <= _IN_MEMORY_BYTES:
+        yield ir.to_proto(model).SerializeToString()
+        return
+    with tempfile.TemporaryDirectory(prefix="devplace-", ignore_cleanup_errors=True) as folder:
+        save_onnx(model, Path(folder, "model.onnx"))
+        yield Path(folder, "model.onnx")
+
+
+def _first_name(values: Sequence[ir.Value | None]) -> str:
+    return (values[0].name or "") if values and values[0] is not None else ""
+
+
+def _specs(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
+    return {value.name or "": _spec(value) for value in values}
+
+
+def _spec(value: ir.Value) -> TensorSpec:
+    if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.UNDEFINED:
+        return TensorSpec(np.dtype(object), None)
+    if value.shape is None:
+        return TensorSpec(value.type.dtype.numpy(), None)
+    # Some exporters write -1 for a free size.
+    shape = tuple((dim if dim >= 0 else None) if isinstance(dim, int) else dim.value for dim in value.shape)
+    return TensorSpec(value.type.dtype.numpy(), shape)
