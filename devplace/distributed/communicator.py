@@ -13,6 +13,11 @@ import numpy as np
 from devplace.errors import TrainingError
 from devplace.tensors import Array
 
+PIECE = 1 << 18
+"""How many values travel in one message: 1 MB of float32. One huge MPI call is slower than its pieces."""
+
+_GATHER_TAG = 1000
+
 
 class Communicator:
     """A group of ranks. This class is the group of one, which needs no MPI; `connect()` gives the job's.
@@ -74,12 +79,13 @@ class Communicator:
         """The ranks that give the same `group`, in their present order. Its traffic never mixes with this one's."""
         return self
 
-    def share(self, count: int) -> tuple["Communicator", Array] | None:
-        """The ranks that can share memory with this one, and `count` float32 zeros that they all see.
+    def host(self) -> "Communicator":
+        """The ranks that can share memory with this one. Where the system cannot share any, this rank alone."""
+        return self
 
-        None, on every rank, if memory cannot be shared. A barrier of the group makes earlier writes visible.
-        """
-        return None
+    def share(self, count: int) -> Array:
+        """`count` float32 zeros that all ranks of a `host()` see. A barrier makes earlier writes visible."""
+        return aligned_zeros(count)
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -123,7 +129,11 @@ class Communicator:
             self.send(np.ascontiguousarray(rows[rank], array.dtype), rank, _GATHER_TAG)
 
 
-_GATHER_TAG = 1000
+def aligned_zeros(count: int) -> Array:
+    """Float32 zeros that begin on a cache line."""
+    room = np.zeros(count + 16, np.float32)
+    first = -room.ctypes.data % 64 // 4
+    return room[first : first + count]
 
 
 def usable_cores() -> list[int]:

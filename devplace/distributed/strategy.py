@@ -5,7 +5,7 @@ A loop looks like this, on every rank:
     communicator = connect()
     with communicator.guard(), StopSignals() as signals:
         communicator.require_agreement({"the model": digest, "--lr": lr})
-        strategy = create_strategy("local-sgd", {"period": "8"})
+        strategy = create_strategy("local-sgd", {"k": "8"})
         strategy.start(communicator, Optimizer(size, ("velocity",), update))
         strategy.restore({"parameters": initial})  # Or what `state()` gave.
         ...  # Bind the model's weights to `strategy.parameters` and its gradients to `strategy.gradient`, once.
@@ -27,15 +27,23 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from devplace.distributed.communicator import Communicator
+from devplace.distributed.communicator import PIECE, Communicator, aligned_zeros
 from devplace.errors import TrainingError
 from devplace.tensors import Array
 
-PIECE = 1 << 18
-"""How many float32 values travel in one message: 1 MB. One huge MPI call is slower than its pieces."""
-
 BLOCK = 1 << 16
 """How many values the optimizer is given at a time, so that its passes over them stay in the cache."""
+
+HEADER = 16
+"""The values in front of a flat array that travel with it: one cache line."""
+
+
+class Message:
+    """A flat array behind a header, so that the loss and the stop flag need no exchange of their own."""
+
+    def __init__(self, size: int) -> None:
+        self.whole = aligned_zeros(HEADER + size)
+        self.header, self.body = self.whole[:HEADER], self.whole[HEADER:]
 
 
 class Part(NamedTuple):
@@ -113,6 +121,12 @@ class Strategy(ABC):
     (seed the backward pass with share / batch). So the parts add up, and a rank with no samples writes zeros.
     """
     slots: tuple[Array, ...]
+    parameters_message: Message
+    """`parameters` is its body."""
+    gradient_message: Message
+    """`gradient` is its body."""
+    share = 1.0
+    """This rank's fraction of the global batch in the present step."""
     steps = 0
     """Finished steps."""
     updates = 0
@@ -129,22 +143,24 @@ class Strategy(ABC):
 
     def allocate(self) -> None:
         """Set `parameters`, `gradient` and `slots`. Extend it to make buffers of your own."""
-        self.parameters, self.gradient, *slots = (
-            aligned_zeros(self.optimizer.size) for _ in range(2 + len(self.optimizer.slots))
-        )
-        self.slots = tuple(slots)
+        size = self.optimizer.size
+        self.parameters_message, self.gradient_message = Message(size), Message(size)
+        self.parameters, self.gradient = self.parameters_message.body, self.gradient_message.body
+        self.slots = tuple(aligned_zeros(size) for _ in self.optimizer.slots)
 
     def ready(self, start: int) -> None:  # noqa: B027
         """Optional: `gradient[start:]` is final for this step, so its exchange may begin while the rest is computed."""
 
-    def step(self, loss: float, stop: bool = False) -> Outcome:
+    def step(self, loss: float, stop: bool = False, share: float | None = None) -> Outcome:
         """Take one step. `loss` is this rank's part of the mean loss, weighted as `gradient` is.
 
+        `share` is this rank's fraction of the global batch, if not an even one. It only serves to estimate the loss.
         Raises TrainingError, perhaps on one rank only, if a loss or a gradient is not finite. The arrays may then be
         half updated and must not be saved.
         """
         if not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}")
+        self.share = 1 / self.communicator.size if share is None else share
         outcome = self.exchange(loss, stop)
         self.steps += 1
         return outcome
@@ -186,16 +202,18 @@ class Strategy(ABC):
 
         Only rank 0's `state` is read. With the same strategy and ranks, the run goes on bit for bit.
         """
-        counts = np.zeros(2, np.int64)
-        for name, array in {**self._arrays(), "counts": counts}.items():
-            if self.communicator.rank == 0:
+        leads = self.communicator.rank == 0
+        counts = np.array(state["counts"] if leads and "counts" in state else (0, 0), np.int64)
+        self.communicator.allreduce(counts)  # Also holds rank 0 back until nobody reads what it shares.
+        for name, array in self._arrays().items():
+            if leads:
                 saved = state[name] if name == "parameters" else state.get(name)
                 if saved is not None and saved.shape != array.shape:
                     raise TrainingError(
                         f"the saved {name} have shape {saved.shape}, not {array.shape}. Resume with the same model."
                     )
                 array[...] = 0 if saved is None else saved
-            self._spread_from_root(array)
+            self._copy_from_root(array)
         self.steps, self.updates = counts.tolist()
 
     @contextlib.contextmanager
@@ -219,7 +237,7 @@ class Strategy(ABC):
         slots = {f"slots/{name}": slot for name, slot in zip(self.optimizer.slots, self.slots, strict=True)}
         return {"parameters": self.parameters, **slots}
 
-    def _spread_from_root(self, array: Array) -> None:
+    def _copy_from_root(self, array: Array) -> None:
         self.communicator.broadcast(array)
 
     def _diverged(self, symptom: str) -> TrainingError:
@@ -227,13 +245,6 @@ class Strategy(ABC):
             f"{symptom} at step {self.steps + 1}, so training stops; the last checkpoint, if any, is kept. "
             "Lower the learning rate, clip the gradient, or look for NaN in the data."
         )
-
-
-def aligned_zeros(count: int) -> Array:
-    """Float32 zeros that begin on a cache line."""
-    room = np.zeros(count + 16, np.float32)
-    first = -room.ctypes.data % 64 // 4
-    return room[first : first + count]
 
 
 def squared_norm(array: Array) -> float:

@@ -1,0 +1,209 @@
+"""Starting ranks on this host, with the MPI that is installed beside devplace."""
+
+import contextlib
+import ctypes
+import json
+import os
+import pickle
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+from devplace.distributed.communicator import name_ranks, usable_cores
+from devplace.distributed.launchers import connect, find_launcher
+from devplace.errors import TrainingError, UsageError
+
+T = TypeVar("T")
+
+_FOLDER = "DEVPLACE_JOB_FOLDER"
+_PR_SET_PDEATHSIG = 1
+# What MPICH's mpiexec adds to the ranks' standard output.
+_BANNER = re.compile(rb"={80,}$|=   [A-Z]|YOUR APPLICATION TERMINATED|This typically refers|Please see the FAQ page")
+_EXIT_CODES = re.compile(rb"\[mpiexec@[^]]*\] Exit codes: \[[^]]*\] ([0-9,-]+)")
+
+
+def launch(ranks: int, arguments: Sequence[str]) -> int:
+    """Run `python -P ARGUMENTS` as a job of `ranks` ranks, and return its exit status.
+
+    The ranks' output is passed on, and so are SIGTERM and Ctrl-C; a second Ctrl-C kills the job. If a rank fails
+    under `Communicator.guard`, stalls or is killed, that is raised here as one TrainingError or UsageError.
+    """
+    with tempfile.TemporaryDirectory(prefix="devplace-job-") as folder:
+        return _run_job(ranks, arguments, Path(folder))
+
+
+def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
+    """Call `function(*arguments)` on each of `ranks` new ranks, as `launch` does, and return rank 0's result.
+
+    They are pickled, so the function and their classes must come from a module other than `__main__`.
+    """
+    with tempfile.TemporaryDirectory(prefix="devplace-job-") as name:
+        folder = Path(name)
+        try:
+            with (folder / "call").open("wb") as file:
+                pickle.dump(sys.path, file)
+                _ImportablePickler(file, pickle.HIGHEST_PROTOCOL).dump((function, arguments))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise UsageError(
+                f"cannot send the work to other ranks: {error}. "
+                "Define it in an importable module, or start your script with mpiexec."
+            ) from error
+        status = _run_job(ranks, ["-c", f"from {__name__} import _answer_call; _answer_call()"], folder)
+        if status or not (folder / "result").exists():
+            raise TrainingError(f"the ranks ended with exit status {status} and no result. See their output above.")
+        return cast(T, pickle.loads((folder / "result").read_bytes()))
+
+
+def report_failure(message: str, status: int) -> None:
+    """On a rank: hand the job's last word to `launch`, or print it under any other launcher."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ[_FOLDER], "failure").write_text(json.dumps([message, status]))
+        return
+    plain = "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in message)
+    os.write(2, f"error: {plain}\n".encode())
+
+
+class _ImportablePickler(pickle.Pickler):
+    def persistent_id(self, value: object) -> None:
+        if callable(value) and getattr(value, "__module__", None) == "__main__":
+            raise pickle.PicklingError(f"{getattr(value, '__name__', value)} is defined in __main__")
+
+
+def _answer_call() -> None:
+    folder, communicator = Path(os.environ[_FOLDER]), connect()
+    with communicator.guard():
+        with (folder / "call").open("rb") as file:
+            sys.path[:] = pickle.load(file)
+            function, arguments = pickle.load(file)
+        result = function(*arguments)
+        if communicator.rank == 0:
+            (folder / "result").write_bytes(pickle.dumps(result, pickle.HIGHEST_PROTOCOL))
+
+
+def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
+    if ranks < 1:
+        raise UsageError(f"a job needs at least 1 rank, not {ranks}.")
+    if launcher := find_launcher():
+        raise UsageError(f"this process is already a rank of {launcher.name}, and cannot start more. Leave ranks out.")
+    mpiexec = _find_mpiexec()
+    # Forking keeps the ranks on this host, even inside a Slurm allocation.
+    hydra = ["-launcher", "fork", "-hosts", "localhost", "-print-all-exitcodes"] if _is_hydra(mpiexec) else []
+    # mpiexec would take a lone colon for the start of another program.
+    if ":" in arguments:
+        raise UsageError("mpiexec cannot pass on an argument that is a lone colon. Rename it.")
+    command = [str(mpiexec), *hydra, "-n", str(ranks), sys.executable, "-P", *arguments]
+    job = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        env=_environment(ranks, folder),
+        start_new_session=True,
+        preexec_fn=_die_with_parent(),
+    )
+    with job, _forwarding_signals(job) as received:
+        try:
+            endings = _relay(job.stdout or ())
+        except BaseException:
+            job.kill()
+            raise
+        job.wait()
+    if (folder / "failure").exists():
+        message, status = json.loads((folder / "failure").read_text())
+        raise (UsageError if status == 2 else TrainingError)(message)
+    deaths = {rank: os.WTERMSIG(ending) for rank, ending in enumerate(endings) if os.WIFSIGNALED(ending)}
+    if received and (deaths or job.returncode < 0):
+        raise TrainingError("the job was interrupted before it could save. An earlier checkpoint, if any, is kept.")
+    if deaths:
+        raise TrainingError(_describe_deaths(deaths))
+    return job.returncode if job.returncode >= 0 else 128 - job.returncode
+
+
+def _describe_deaths(deaths: dict[int, int]) -> str:
+    # mpiexec kills the survivors with SIGKILL, so any other signal is the cause.
+    number = min(deaths.values(), key=lambda number: number == signal.SIGKILL)
+    ranks = [rank for rank in deaths if deaths[rank] == number]
+    who = name_ranks(ranks) if len(ranks) == 1 else f"one of {name_ranks(ranks)}"
+    hint = " The system may have run out of memory." if number == signal.SIGKILL else ""
+    return (
+        f"{who} was killed by signal {number} ({signal.strsignal(number)}), which ends the job.{hint} "
+        "Go on from the last checkpoint with --resume."
+    )
+
+
+def _relay(lines: Iterable[bytes]) -> list[int]:
+    """Pass on the ranks' output without mpiexec's own. Returns the ranks' wait statuses, if it gave them."""
+    endings: list[int] = []
+    held = ""
+    for line in lines:
+        if codes := _EXIT_CODES.search(line):
+            endings, line = [int(code) for code in codes[1].split(b",") if code], line[: codes.start()]
+        if _BANNER.match(line):
+            held = ""
+        elif line == b"\n":
+            # The banner begins with an empty line.
+            held += "\n"
+        else:
+            print(held + line.decode(errors="replace"), end="", flush=True)
+            held = ""
+    return endings
+
+
+@contextlib.contextmanager
+def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[list[int]]:
+    received: list[int] = []
+
+    def forward(number: int, _: object) -> None:
+        # mpiexec passes SIGTERM on in silence. The ranks treat both signals alike.
+        job.send_signal(signal.SIGKILL if received and number == signal.SIGINT else signal.SIGTERM)
+        received.append(number)
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def _die_with_parent() -> Callable[[], object] | None:
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def _environment(ranks: int, folder: Path) -> dict[str, str]:
+    defaults = {
+        "OPENBLAS_NUM_THREADS": str(max(1, len(usable_cores()) // ranks)),
+        # MPICH's few blocking calls spin, which is slow with more ranks than cores.
+        "MPIR_CVAR_ENABLE_HEAVY_YIELD": str(int(ranks > len(usable_cores()))),
+    }
+    with contextlib.suppress(OSError):
+        # The ranks write to pipes that end at this terminal, and rich draws a live bar if it is told so.
+        defaults |= {"COLUMNS": str(os.get_terminal_size(2).columns or 80), "TTY_COMPATIBLE": "1"}
+    return {**defaults, **os.environ, _FOLDER: str(folder)}
+
+
+def _find_mpiexec() -> Path:
+    folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", sysconfig.get_preferred_scheme("user"))]
+    found = shutil.which("mpiexec", path=os.pathsep.join(folders)) or shutil.which("mpiexec")
+    if found is None:
+        raise TrainingError("cannot start ranks: there is no mpiexec. Install the mpich package, or another MPI.")
+    return Path(found)
+
+
+def _is_hydra(mpiexec: Path) -> bool:
+    return mpiexec.resolve().name == "mpiexec.hydra" or (
+        mpiexec.with_name("hydra_pmi_proxy").exists() and not mpiexec.with_name("ompi_info").exists()
+    )

@@ -1,0 +1,170 @@
+"""Ending a job that cannot go on, with one message.
+
+Each rank has a watchdog thread. When its rank fails or has waited too long, it calls the roll: the other watchdogs
+answer with what their ranks are doing, and promise to keep quiet. Of those who called at once, the lowest reports.
+"""
+
+import os
+import signal
+import threading
+import time
+import traceback
+from enum import IntEnum
+from typing import NoReturn, Protocol
+
+from devplace.distributed.communicator import name_ranks
+from devplace.distributed.launch import report_failure
+from devplace.errors import DevplaceError, UsageError
+
+STALL_SECONDS = 300.0
+
+_TICK_SECONDS = 0.05
+_ANSWER_SECONDS = 3.0
+
+
+class Word(IntEnum):
+    """What one watchdog says to another: a call, or one of the answers."""
+
+    CALL = 0
+    WORKING = 1
+    WAITING = 2
+    ENDED = 3
+    CALLING = 4
+
+
+class Line(Protocol):
+    """The watchdogs' own channel. Nothing on it waits for the other side."""
+
+    rank: int
+    size: int
+
+    def tell(self, rank: int, word: int) -> None: ...
+    def hear(self) -> tuple[int, int] | None: ...
+    def abort(self, status: int) -> None: ...
+
+
+class Watchdog:
+    def __init__(self, line: Line) -> None:
+        self.stall_seconds = _stall_seconds_from_environment()
+        self.waits: dict[object, str] = {}
+        """The exchanges under way, each under a key of its own."""
+        self.ended = False
+        self._line = line
+        self._failure: tuple[str, int] | None = None
+        self._promised_at: float | None = None
+        self._calling = False
+        self._ending = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="devplace watchdog", daemon=True)
+        self._thread.start()
+
+    def fail(self, error: BaseException) -> NoReturn:
+        """End the job because of `error`."""
+        self._failure = self._failure or _describe(error, self._line.rank)
+        while True:
+            time.sleep(_TICK_SECONDS)
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _watch(self) -> None:
+        first_seen: dict[object, float] = {}
+        while not self._closed.wait(_TICK_SECONDS):
+            self._answer()
+            now, waits = time.monotonic(), self.waits.copy()
+            first_seen = {key: first_seen.get(key, now) for key in waits}
+            if self._promised_at is not None and now - self._promised_at < 3 * _ANSWER_SECONDS:
+                continue
+            if self._failure:
+                self._call_roll(*self._failure, patience=_ANSWER_SECONDS)
+                self._end(*self._failure)
+            # The roll call is part of the limit.
+            patience = min(_ANSWER_SECONDS, self.stall_seconds / 2)
+            for key, since in first_seen.items():
+                if now - since > self.stall_seconds - patience:
+                    stall = f"the job stalled: rank {self._line.rank} waited in {waits[key]}"
+                    advice = (
+                        f"Check those ranks and the network, then go on with --resume. The stall limit is "
+                        f"{self.stall_seconds:g} s; raise it if they are only slow."
+                    )
+                    answers = self._call_roll(f"{stall}, and cannot reach the other ranks. {advice}", 1, patience)
+                    self._end(f"{stall} {self._absentees(answers)}. {advice}", 1)
+
+    def _answer(self) -> dict[int, int]:
+        """Answer the calls that have come, and return the answers that have."""
+        answers = {}
+        while heard := self._line.hear():
+            rank, word = heard
+            if word != Word.CALL:
+                answers[rank] = word
+            elif self._calling:
+                self._line.tell(rank, Word.CALLING)
+            else:
+                self._promised_at = time.monotonic()
+                self._line.tell(rank, Word.ENDED if self.ended else Word.WAITING if self.waits else Word.WORKING)
+        return answers
+
+    def _call_roll(self, message: str, status: int, patience: float) -> dict[int, int]:
+        """The others' answers, once it falls to this rank to report. If MPI itself hangs, ends with `message`."""
+        backstop = threading.Timer(patience + 3 * _ANSWER_SECONDS, self._end, (message, status))
+        backstop.daemon = True
+        backstop.start()
+        self._calling = True
+        deadline = time.monotonic() + patience
+        for rank in range(self._line.size):
+            if rank != self._line.rank:
+                self._line.tell(rank, Word.CALL)
+        answers: dict[int, int] = {}
+        outranked = False
+        while outranked or (len(answers) < self._line.size - 1 and time.monotonic() < deadline):
+            answers |= self._answer()
+            outranked = any(rank < self._line.rank and word == Word.CALLING for rank, word in answers.items())
+            time.sleep(_TICK_SECONDS / 10)
+        return answers
+
+    def _absentees(self, answers: dict[int, int]) -> str:
+        others = [rank for rank in range(self._line.size) if rank != self._line.rank]
+        reasons = {Word.WORKING: "running, but not arriving", Word.ENDED: "already ended", None: "not answering"}
+        found = [
+            f"{name_ranks(ranks)} ({reason})"
+            for word, reason in reasons.items()
+            if (ranks := [rank for rank in others if answers.get(rank) == word])
+        ]
+        return f"for {' and '.join(found)}" if found else "while every other rank waited in some other exchange"
+
+    def _end(self, message: str, status: int) -> NoReturn:
+        with self._ending:
+            try:
+                report_failure(message, status)
+                # A launcher that is told to abort drops the output that it has not yet passed on.
+                time.sleep(0.2)
+                # MPI's own account of the abort would be a second message.
+                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+                threading.Thread(target=self._line.abort, args=(status,), daemon=True).start()
+                time.sleep(1)
+            finally:
+                os._exit(status)
+
+
+def _describe(error: BaseException, rank: int) -> tuple[str, int]:
+    """The message and the exit status."""
+    if isinstance(error, DevplaceError) and not os.environ.get("DEVPLACE_TRACEBACK"):
+        return f"rank {rank}: {error}" if rank else str(error), 2 if isinstance(error, UsageError) else 1
+    if isinstance(error, MemoryError):
+        return f"rank {rank} is out of memory. Use a smaller batch or fewer ranks on a host.", 1
+    if isinstance(error, KeyboardInterrupt):
+        return f"rank {rank} was interrupted.", 128 + signal.SIGINT
+    details = "".join(traceback.format_exception(error)).rstrip()
+    return f"rank {rank} failed with {type(error).__name__}, which ends the job.\n{details}", 1
+
+
+def _stall_seconds_from_environment() -> float:
+    given = os.environ.get("DEVPLACE_STALL_SECONDS")
+    try:
+        seconds = float(given or STALL_SECONDS)
+    except ValueError:
+        seconds = 0
+    if not seconds > 0:
+        raise UsageError(f"DEVPLACE_STALL_SECONDS is {given!r}. Set it to a number of seconds above 0.")
+    return seconds
