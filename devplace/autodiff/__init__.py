@@ -1,5 +1,7 @@
 """Gradients of ONNX graphs, as ONNX graphs in standard operators."""
 
 from devplace.autodiff.models import differentiate, vjp
+from devplace.autodiff.rules import GRADIENT_RULES, no_gradient, sum_to_shape
+from devplace.graph.derivatives import Gradients, Step
 
-__all__ = ["differentiate", "vjp"]
+__all__ = ["GRADIENT_RULES", "Gradients", "Step", "differentiate", "no_gradient", "sum_to_shape", "vjp"]

@@ -1,0 +1,168 @@
+"""Elementwise arithmetic and mathematical functions."""
+
+import functools
+import math
+import operator
+from typing import Any
+
+from devplace.autodiff.rules.common import combine, compact, masked, rule, shares_ties, sum_to_shape
+from devplace.graph import Value, metadata
+from devplace.graph.derivatives import Gradients, Step
+
+
+@rule("Identity")
+def identity(step: Step, x: Value) -> Gradients:
+    if not step.node.metadata_props.get(metadata.GLOBAL_SUM):
+        return [step.dy]
+    # Every rank's result depends on this rank's term.
+    with step.g.annotated({metadata.GLOBAL_SUM: "1"}):
+        return [step.g.op("Identity", step.dy)]
+
+
+@rule("Cast", "CastLike")
+def cast(step: Step, x: Value, like: Value | None = None, **target: Any) -> Gradients:
+    return [step.dy.cast(x.dtype)] if step.needed[0] else []
+
+
+@rule("Add", "Sum")
+def add(step: Step, *terms: Value) -> Gradients:
+    return [sum_to_shape(step.dy, term) if needed else None for term, needed in zip(terms, step.needed, strict=True)]
+
+
+@rule("Mean")
+def mean(step: Step, *terms: Value) -> Gradients:
+    return [sum_to_shape(step.dy / len(terms), term) for term in terms]
+
+
+@rule("Sub")
+def subtract(step: Step, a: Value, b: Value) -> Gradients:
+    return [sum_to_shape(step.dy, a), -sum_to_shape(step.dy, b) if step.needed[1] else None]
+
+
+@rule("Mul")
+def multiply(step: Step, a: Value, b: Value) -> Gradients:
+    if a is b:
+        return [a * (compact(step.dy, a) * 2)]
+    return [
+        sum_to_shape(combine("Mul", step.dy, other), factor) if needed else None
+        for factor, other, needed in zip((a, b), (b, a), step.needed, strict=True)
+    ]
+
+
+@rule("Div")
+def divide(step: Step, a: Value, b: Value) -> Gradients:
+    return [sum_to_shape(step.dy / b, a), -sum_to_shape(step.dy * step.y, b) / b if step.needed[1] else None]
+
+
+@rule("Mod")
+def modulo(step: Step, a: Value, b: Value, *, fmod: int = 0) -> Gradients:
+    return [sum_to_shape(step.dy, a), sum_to_shape(step.dy * step.g.op("Round", (step.y - a) / b), b)]
+
+
+@rule("Pow")
+def power(step: Step, base: Value, exponent: Value) -> Gradients:
+    g, dy = step.g, step.dy
+    x, p = base.cast(dy.dtype), exponent.cast(dy.dtype)
+    # The ones that are added keep 0 ** 0 and log(0) from making NaN out of gradients that are 0.
+    lowered = p - 1 + p.equal(0).cast(dy.dtype)
+    by_exponent = dy * step.y * g.op("Log", x + x.equal(0).cast(dy.dtype))
+    return [sum_to_shape(dy * p * g.op("Pow", x, lowered), base), sum_to_shape(by_exponent, p).cast(exponent.dtype)]
+
+
+@rule("Max", "Min")
+def extreme(step: Step, *candidates: Value) -> Gradients:
+    masks = [candidate.equal(step.y).cast(step.dy.dtype) for candidate in candidates]
+    share = step.dy / functools.reduce(operator.add, masks) if shares_ties(step) else step.dy
+    return [sum_to_shape(share * mask, candidate) for candidate, mask in zip(candidates, masks, strict=True)]
+
+
+@rule("Where")
+def where(step: Step, condition: Value, chosen: Value, otherwise: Value) -> Gradients:
+    g, dy = step.g, step.dy
+    return [None, sum_to_shape(g.where(condition, dy, 0), chosen), sum_to_shape(g.where(condition, 0, dy), otherwise)]
+
+
+@rule("Clip")
+def clip(step: Step, x: Value, low: Value | None = None, high: Value | None = None) -> Gradients:
+    dx, bounds = step.dy, []
+    if high is not None:
+        bounds.append(sum_to_shape(masked(dx, step.y >= high), high))
+        dx = masked(dx, step.y < high)
+    if low is None:
+        return [dx, None, *bounds]
+    return [masked(dx, x > low), sum_to_shape(masked(dx, x <= low), low), *bounds]
+
+
+@rule("Neg")
+def negate(step: Step, x: Value) -> Gradients:
+    return [-step.dy]
+
+
+@rule("Abs")
+def absolute(step: Step, x: Value) -> Gradients:
+    return [step.dy * step.g.op("Sign", x)]
+
+
+@rule("Reciprocal")
+def reciprocal(step: Step, x: Value) -> Gradients:
+    return [-step.dy * step.y * step.y]
+
+
+@rule("Sqrt")
+def square_root(step: Step, x: Value) -> Gradients:
+    return [step.dy * 0.5 / step.y]
+
+
+@rule("Exp")
+def exponential(step: Step, x: Value) -> Gradients:
+    return [step.dy * step.y]
+
+
+@rule("Log")
+def logarithm(step: Step, x: Value) -> Gradients:
+    return [step.dy / x]
+
+
+@rule("Erf")
+def error_function(step: Step, x: Value) -> Gradients:
+    return [step.dy * step.g.op("Exp", -(x * x)) * (2 / math.sqrt(math.pi))]
+
+
+@rule("Sin")
+def sine(step: Step, x: Value) -> Gradients:
+    return [step.dy * step.g.op("Cos", x)]
+
+
+@rule("Cos")
+def cosine(step: Step, x: Value) -> Gradients:
+    return [-step.dy * step.g.op("Sin", x)]
+
+
+@rule("Tan")
+def tangent(step: Step, x: Value) -> Gradients:
+    return [step.dy * (step.y * step.y + 1)]
+
+
+@rule("Asin")
+def arcsine(step: Step, x: Value) -> Gradients:
+    return [step.dy / step.g.op("Sqrt", 1 - x * x)]
+
+
+@rule("Acos")
+def arccosine(step: Step, x: Value) -> Gradients:
+    return [-step.dy / step.g.op("Sqrt", 1 - x * x)]
+
+
+@rule("Atan")
+def arctangent(step: Step, x: Value) -> Gradients:
+    return [step.dy / (x * x + 1)]
+
+
+@rule("Sinh")
+def hyperbolic_sine(step: Step, x: Value) -> Gradients:
+    return [step.dy * step.g.op("Cosh", x)]
+
+
+@rule("Cosh")
+def hyperbolic_cosine(step: Step, x: Value) -> Gradients:
+    return [step.dy * step.g.op("Sinh", x)]

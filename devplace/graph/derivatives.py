@@ -1,0 +1,54 @@
+"""What a gradient rule sees. It lies below both `autodiff` and the rewrites that bring rules of their own."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from devplace.errors import GraphError
+from devplace.graph.builder import Builder
+from devplace.graph.value import Value
+
+Gradients = Sequence[Value | None]
+"""One for each input of a node. None, or no entry, stands for no gradient."""
+
+Rule = Callable[..., Gradients]
+"""Called as `rule(step, *inputs, **attributes)`. The outer values that a subgraph reads count as further inputs."""
+
+_OWN_RULE = "devplace.gradient_rule"
+
+
+@dataclass(frozen=True)
+class Step:
+    """One forward node on the way back."""
+
+    g: Builder
+    node: ir.Node
+    gradients: Gradients
+    """Of each output; None where the result does not depend on it."""
+    needed: Sequence[bool]
+    """For each input, whether its gradient is asked for. Others may be built all the same, and are removed."""
+
+    @property
+    def y(self) -> Value:
+        return self.g.wrap(self.node.outputs[0])
+
+    @property
+    def dy(self) -> Value:
+        """The gradient of the first output, for a rule that covers no other."""
+        first, *others = self.gradients
+        if first is None or any(other is not None for other in others):
+            raise GraphError("only its first output has a gradient. Put a StopGradient behind the others")
+        return first
+
+
+def attach_rule(value: Value, rule: Rule) -> Value:
+    """Give the node that makes `value` a rule of its own, in place of its operator's. Files do not keep it."""
+    if (node := value.ir.producer()) is not None:
+        node.meta[_OWN_RULE] = rule
+    return value
+
+
+def attached_rule(node: ir.Node) -> Rule | None:
+    rule: Rule | None = node.meta.get(_OWN_RULE)
+    return rule

@@ -1,0 +1,45 @@
+"""Reading the nodes of an existing graph."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import onnx_ir as ir
+
+from devplace.graph import metadata
+from devplace.graph.cleanup import subgraphs
+
+_INHERITED_KEYS = (metadata.SOURCE_TYPE, metadata.SOURCE_NAME, metadata.SOURCE_OUTPUT, *metadata.PIN_KEYS)
+
+
+def operator_of(node: ir.Node) -> str:
+    """`Conv` for a standard operator, and `domain.Type` for any other."""
+    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+
+
+def attributes_of(node: ir.Node) -> dict[str, Any]:
+    return {name: attribute.value for name, attribute in node.attributes.items()}
+
+
+def values_read(node: ir.Node) -> list[ir.Value | None]:
+    """The node's inputs, then the outer values that its subgraphs read, in the order of their first use."""
+    return [*node.inputs, *dict.fromkeys(value for graph in subgraphs(node) for value in _outer_values(graph))]
+
+
+def lineage(node: ir.Node) -> dict[str, str]:
+    """The metadata that nodes derived from this one inherit: its source and its pin."""
+    return {key: node.metadata_props[key] for key in _INHERITED_KEYS if key in node.metadata_props}
+
+
+def describe(node: ir.Node) -> str:
+    """The node in words, with the operator that it was converted from."""
+    facts = node.metadata_props
+    if source := facts.get(metadata.SOURCE_TYPE):
+        name = facts.get(metadata.SOURCE_NAME) or facts.get(metadata.SOURCE_OUTPUT, "")
+        return f"ONNX's {operator_of(node)}, from the {source} operator {name!r}"
+    return f"the {operator_of(node)} node {node.name or node.outputs[0].name!r}"
+
+
+def _outer_values(graph: ir.Graph) -> Iterator[ir.Value]:
+    own = {*graph.inputs, *graph.initializers.values(), *(value for node in graph for value in node.outputs)}
+    read = (*(value for node in graph for value in values_read(node)), *graph.outputs)
+    return (value for value in read if value is not None and value not in own)

@@ -1,0 +1,72 @@
+"""Bringing a model from elsewhere to the one opset that our transformations read and write."""
+
+import onnx
+import onnx_ir as ir
+from onnx import version_converter
+from onnx_ir.passes.common import InlinePass
+
+from devplace.errors import GraphError
+from devplace.graph.builder import IR_VERSION, OPSET
+from devplace.graph.nodes import describe, operator_of
+
+# The converter reads operands such as axes and shapes, which are all short. Larger weights are not copied for it.
+_LONGEST_OPERAND = 64
+
+
+def to_current_opset(model: ir.Model) -> ir.Model:
+    """The model in opset 21, sorted, with its functions inlined. `model` is consumed: use only the result."""
+    if model.functions:
+        InlinePass()(model)
+    model.graph.sort()
+    version = model.opset_imports.pop("ai.onnx", None) or model.opset_imports.get("", OPSET)
+    model.opset_imports[""] = version
+    if version < OPSET:
+        model = _upgraded(model, version)
+    elif version > OPSET:
+        for node in model.graph.all_nodes():
+            _require_older_form(node, version)
+    model.opset_imports[""] = OPSET
+    model.ir_version = max(model.ir_version, IR_VERSION)
+    return model
+
+
+def _upgraded(model: ir.Model, version: int) -> ir.Model:
+    graph = model.graph
+    inputs = {value.name for value in graph.inputs}
+    weights = {
+        name: value.const_value
+        for name, value in graph.initializers.items()
+        if value.const_value is not None and value.const_value.size > _LONGEST_OPERAND
+    }
+    for name, tensor in weights.items():
+        value = graph.initializers.pop(name)
+        if name not in inputs:
+            value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
+            graph.inputs.append(value)
+    try:
+        result = ir.from_proto(version_converter.convert_version(ir.to_proto(model), OPSET))
+    except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        reason = str(error).splitlines()[0].rpartition("failed: ")[2].rstrip(". ")
+        raise GraphError(f"opset {version} cannot be converted: {reason}. Export the model in opset {OPSET}.") from None
+    for value in list(result.graph.inputs):
+        if value.name in weights:
+            value.const_value = weights[value.name]
+            result.graph.register_initializer(value)
+        # Before IR version 4, every weight had to be listed as an input.
+        if value.name not in inputs or (model.ir_version < 4 and value.is_initializer()):
+            result.graph.inputs.remove(value)
+    # The converter drops metadata, and with it pins and StopGradient.
+    facts = {value.name: node.metadata_props for node in graph.all_nodes() for value in node.outputs[:1]}
+    for node in result.graph.all_nodes():
+        node.metadata_props.update(facts.get(node.outputs[0].name, {}))
+    result.metadata_props.update(model.metadata_props)
+    return result
+
+
+def _require_older_form(node: ir.Node, version: int) -> None:
+    """Later opsets add operators, attributes and element types, and leave the meaning of the rest as it was."""
+    if operator_of(node) != node.op_type:
+        return
+    schema = onnx.defs.get_schema(node.op_type, OPSET) if onnx.defs.has(node.op_type, OPSET) else None
+    if schema is None or len(node.inputs) > schema.max_input or not set(node.attributes) <= set(schema.attributes):
+        raise GraphError(f"{describe(node)} needs opset {version}. Export the model in opset {OPSET} or lower.")
