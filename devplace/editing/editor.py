@@ -1,0 +1,193 @@
+"""The editor's verbs."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from devplace.devices import DeviceOption, current_device
+from devplace.editing import splicing
+from devplace.editing.reading import NetView
+from devplace.editing.sequence import Node, Value, order_of
+from devplace.errors import NetError
+from devplace.net import Op
+from devplace.tensors import Dim, TensorSpec
+
+
+class Editor(NetView):
+    """Looks at and changes a private copy of a model; `model()` gives the result.
+
+    After every verb the net is valid: each read has a write, an input or a weight behind it, each output exists, and
+    each new operator has a form that Caffe2 accepts. A verb that cannot keep it so raises NetError and changes nothing.
+    `inputs`, as `to_onnx` takes them, is only needed for shapes that the net leaves open.
+
+    A new operator or weight with no device option goes on the device of the `device_scope` around the call, or else
+    on that of the operator that it is put beside or in place of.
+    """
+
+    def atomic(self) -> AbstractContextManager[None]:
+        """A block whose edits are all taken back if it raises."""
+        return self._draft.journal.atomic()
+
+    def append(self, *ops: Op) -> list[Node]:
+        """Add operators at the end. One that works in place on an output changes that output."""
+        draft = self._draft
+        with self.atomic():
+            nodes = draft.add(self._placed(ops, None), draft.ops.last)
+            for node in nodes:
+                for value in draft.ops.written_by(node):
+                    if value.blob in draft.outputs and draft.ops.value(value.blob, node) not in draft.ops.read_by(node):
+                        raise NetError(f"{node} would overwrite the output {value.blob!r}. Write another blob.")
+            return nodes
+
+    def insert_after(self, place: Node | str, *ops: Op, rewire: bool = True) -> list[Node]:
+        """Add operators after one, or after the last write of a blob.
+
+        Whatever later read the first input of `ops`, the net's outputs included, then reads their last one's first
+        output. With `rewire=False` they are a side branch.
+        """
+        node = self.producer(place) if isinstance(place, str) else self._own(place)
+        beside = node or next(iter(self.consumers(str(place))), None)
+        with self.atomic():
+            add = splicing.splice if rewire else splicing.insert
+            return add(self._draft, self._placed(ops, beside), node)
+
+    def insert_before(self, node: Node, *ops: Op, rewire: bool = True) -> list[Node]:
+        """Add operators before `node`. It alone then reads their last one's first output for their first input."""
+        previous, placed = self._draft.ops.before(self._own(node)), self._placed(ops, node)
+        with self.atomic():
+            if rewire:
+                return splicing.splice(self._draft, placed, previous, only=node)
+            return splicing.insert(self._draft, placed, previous)
+
+    def remove(self, *nodes: Node) -> None:
+        """Take operators out. What read the first output of each, the net's outputs included, gets its first input.
+
+        Where a reused name or an in-place reader keeps the two blobs from being merged, a Copy stays behind.
+        """
+        with self.atomic():
+            for node in sorted(set(map(self._own, nodes)), key=order_of, reverse=True):
+                splicing.remove(self._draft, node)
+
+    def replace(self, old: Node | Iterable[Node], *ops: Op) -> list[Node]:
+        """Put `ops` in place of one operator or several. They must write each blob that the rest of the net needs."""
+        nodes = [self._own(node) for node in ([old] if isinstance(old, Node) else old)]
+        if not nodes:
+            raise NetError("there is no operator to replace. Give at least one.")
+        with self.atomic():
+            return splicing.substitute(self._draft, nodes, self._placed(ops, nodes[0]))
+
+    def set_args(self, node: Node, /, **args: object) -> None:
+        """Set arguments; None drops one. To change a nested net, `replace` the operator."""
+        op = self._own(node).op.with_args(**args)
+        if op.nested_nets != node.op.nested_nets:
+            raise NetError(f"the nets in {node} decide what it reads and writes. Use `replace` to change them.")
+        with self.atomic():
+            self._draft.update(node, op)
+
+    def rename(self, old: str, new: str) -> None:
+        """Rename a blob everywhere: in the net, its nested nets, the init net and the declarations.
+
+        A random fill draws its values from its blob's name, so it then draws others.
+        """
+        self._draft.require_blob(old)
+        if new != old:
+            self._draft.require_new(new)
+            with self.atomic():
+                self._weights.rename(old, new)
+            if old in self._given_inputs:
+                self._given_inputs[new] = self._given_inputs[old]
+
+    def add_input(self, name: str, dtype: DTypeLike = "float32", shape: Sequence[Dim] | None = None) -> None:
+        """A new blob that the caller will feed. Strings in `shape` name free sizes."""
+        self._draft.require_new(name)
+        with self.atomic():
+            self._draft.make_input(name, None if shape is None else TensorSpec(np.dtype(dtype), tuple(shape)))
+
+    def add_weight(self, name: str, value: ArrayLike | Op, *, beside: Node | None = None) -> None:
+        """A new weight, from an array or one of `initializers`. It is left out of the model while nothing reads it."""
+        with self.atomic():
+            self._weights.add(name, value, self._device(beside and self._own(beside), for_init=True))
+
+    def set_weight(self, name: str, value: ArrayLike | Op, *, resize: bool = False) -> None:
+        """New values for a weight, converted to its type; or for an input, which becomes a weight."""
+        with self.atomic():
+            self._weights.set(name, value, resize=resize)
+
+    def set_outputs(self, *blobs: str) -> None:
+        """Declare the outputs. Each stands for its blob's last value."""
+        with self.atomic():
+            self._draft.set_outputs(blobs)
+
+    def prune(self) -> None:
+        """Drop every operator, weight and input that the outputs do not need."""
+        self.cut()
+
+    def cut(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> None:
+        """Keep what computes `outputs` (by default the net's), with the blobs in `inputs` fed by the caller.
+
+        A blob in `inputs` that is written several times stands for the last value that the outputs depend on. Inputs
+        of the old net stay if they are still needed.
+        """
+        draft = self._draft
+        with self.atomic():
+            draft.set_outputs(_names(outputs) or self.outputs)
+            roots = [draft.ops.value(blob).writer for blob in draft.outputs]
+            fed = self._cut_points(_names(inputs), draft.ops.ancestors(roots))
+            specs = {value.blob: self._spec_of(value) for value in fed}
+            final = frozenset(fed)
+            roots = [value.writer for value in map(draft.ops.value, draft.outputs) if value not in final]
+            kept = draft.ops.ancestors(roots, stop=final)
+            self._refuse_mixed_values(fed, kept)
+            for node in self:
+                if node not in kept:
+                    draft.ops.delete(node)
+            for blob, spec in specs.items():
+                draft.make_input(blob, spec)
+            draft.journal.assign(draft, "pruned", True)
+
+    def _cut_points(self, blobs: Sequence[str], needed: set[Node]) -> list[Value]:
+        draft = self._draft
+        for blob in blobs:
+            draft.require_blob(blob)
+        reads = [value for node in draft.ops if node in needed for value in draft.ops.read_by(node)]
+        last = {value.blob: value for value in (*reads, *map(draft.ops.value, draft.outputs))}
+        last |= {value.blob: value for value in reads if value.blob in draft.outputs}
+        for blob in blobs:
+            if blob not in last:
+                raise NetError(f"the outputs do not depend on {blob!r}, so it cannot be their input. Check the order.")
+        return [last[blob] for blob in blobs]
+
+    def _spec_of(self, value: Value) -> TensorSpec | None:
+        if value.writer is None and value.blob in self._draft.inputs:
+            return None
+        spec = self.spec(value.blob, next(iter(self._draft.ops.readers(value)), None))
+        return spec if spec is not None and spec.shape is not None else None
+
+    def _refuse_mixed_values(self, fed: Sequence[Value], kept: set[Node]) -> None:
+        """A fed blob has one value when the net starts, so nothing that stays may use or make an earlier one."""
+        ops = self._draft.ops
+        for blob, writer in fed:
+            for node in ops.mentions(blob) if writer is not None else ():
+                touched = any(value.blob == blob for value in (*ops.read_by(node), *ops.written_by(node)))
+                if writer is not None and node in kept and touched and order_of(node) <= order_of(writer):
+                    raise NetError(
+                        f"cannot cut at {blob!r}: the outputs also need {node}, which uses that name before the cut. "
+                        "Cut at its other outputs too, or at a later blob."
+                    )
+
+    def _placed(self, ops: Sequence[Op], beside: Node | None) -> list[Op]:
+        option = self._device(beside)
+        return [op if op.device_option or option is None else replace(op, device_option=option) for op in ops]
+
+    def _device(self, beside: Node | None, *, for_init: bool = False) -> DeviceOption | None:
+        if device := current_device():
+            return device.to_option()
+        option = beside.op.device_option if beside else None
+        return option or (self._draft.original.net.device_option if for_init else None)
+
+
+def _names(blobs: Sequence[str]) -> list[str]:
+    return [blobs] if isinstance(blobs, str) else list(dict.fromkeys(blobs))

@@ -1,0 +1,166 @@
+"""Folding batch norm and AffineChannel into the convolutions before them."""
+
+import warnings
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from devplace.editing.editor import Editor
+from devplace.editing.sequence import Node
+from devplace.errors import DevplaceWarning, NetError
+from devplace.net import Model, Op
+from devplace.tensors import Array
+
+CONVOLUTIONS = ("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvTranspose")
+NORMS = ("SpatialBN", "AffineChannel")
+
+
+class _Channels(NamedTuple):
+    """Where a convolution's result has its channels."""
+
+    count: int
+    rank: int
+    last: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        ones = (1,) * (self.rank - 2)
+        return (1, *ones, self.count) if self.last else (1, self.count, *ones)
+
+
+class _Step(NamedTuple):
+    """An operator that computes `x * scale + shift` for each channel."""
+
+    node: Node
+    scale: Array | float
+    shift: Array | float
+
+
+def fold_batch_norm(model: Model) -> Model:
+    """Fold each test-mode SpatialBN and AffineChannel into the convolution that feeds only it.
+
+    A Mul or Add by one constant for each channel goes too, before the norm or after it. The convolution takes the
+    name of the last blob that it absorbs. Outputs and blobs with several readers keep their values.
+    """
+    editor = Editor(model)
+    for conv in editor:
+        if conv.type in CONVOLUTIONS and (steps := _foldable_steps(editor, conv)):
+            _fold(editor, conv, steps)
+    if training := [node for node in editor.find("SpatialBN") if not node.args.get("is_test")]:
+        warnings.warn(
+            f"{len(training)} SpatialBN operators are in training mode, and were not folded; {training[0]} is the "
+            "first. Strip the training parts first (--strip-training), which turns test mode on.",
+            DevplaceWarning,
+            stacklevel=2,
+        )
+    return editor.model()
+
+
+def _foldable_steps(editor: Editor, conv: Node) -> list[_Step]:
+    if len(conv.inputs) < 2 or not all(_is_constant(editor, blob) for blob in conv.inputs[1:]):
+        return []
+    if editor.only_consumer(conv) is None:
+        return []
+    filters, last = editor.weights[conv.inputs[1]], _is_channels_last(conv)
+    if filters.ndim < 3 or filters.dtype.kind != "f":
+        return []
+    transposed = conv.type == "ConvTranspose"
+    count = filters.shape[-1 if last else 1] * conv.args.get("group", 1) if transposed else len(filters)
+    channels = _Channels(count, filters.ndim, last)
+    steps: list[_Step] = []
+    node = conv
+    while (following := editor.only_consumer(node)) and (step := _step(editor, following, node.outputs[0], channels)):
+        steps.append(step)
+        node = following
+    return steps if any(step.node.type in NORMS for step in steps) else []
+
+
+def _step(editor: Editor, node: Node, x: str, channels: _Channels) -> _Step | None:
+    others = [blob for blob in node.inputs if blob != x]
+    if node.type not in (*NORMS, "Mul", "Add") or len(others) != len(node.inputs) - 1 or len(node.outputs) == 0:
+        return None
+    if not all(_is_constant(editor, blob) for blob in others):
+        return None
+    if node.inputs[0] != x and (node.type in NORMS or node.args.get("broadcast")):
+        return None
+    arrays = [editor.weights[blob] for blob in others]
+    if any(array.size != channels.count or array.dtype.kind != "f" for array in arrays):
+        return None
+    values = [array.astype(np.float64).reshape(-1) for array in arrays]
+    if node.type not in NORMS:
+        if len(arrays) != 1 or _aligned(node, arrays[0].shape, channels.rank) != channels.shape:
+            return None
+        return _Step(node, values[0], 0.0) if node.type == "Mul" else _Step(node, 1.0, values[0])
+    if _is_channels_last(node) != channels.last or len(node.outputs) != 1:
+        return None
+    if node.type == "AffineChannel":
+        return _Step(node, *values) if len(values) == 2 else None
+    if not node.args.get("is_test") or len(values) != 4:
+        return None
+    gain, shift, mean, variance = values
+    with np.errstate(all="ignore"):
+        scale = gain / np.sqrt(variance + node.args.get("epsilon", 1e-5))
+    return _Step(node, scale, shift - mean * scale) if np.isfinite(scale).all() else None
+
+
+def _aligned(node: Node, shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
+    """The shape of a Mul's or an Add's constant, with the ones that broadcasting puts around it."""
+    axis = node.args.get("axis", -1) if node.args.get("broadcast") else -1
+    if node.args.get("broadcast") and (letter := node.args.get("axis_str")):
+        axis = node.args.get("order", "NCHW").find(letter)
+    before = rank - len(shape) if axis == -1 else axis
+    return (1,) * before + shape + (1,) * (rank - before - len(shape))
+
+
+def _fold(editor: Editor, conv: Node, steps: list[_Step]) -> None:
+    x, weight, *bias = conv.inputs
+    filters = editor.weights[weight]
+    scale, shift = np.ones(1), editor.weights[bias[0]].astype(np.float64).reshape(-1) if bias else np.zeros(1)
+    for step in steps:
+        scale, shift = scale * step.scale, shift * step.scale + step.shift
+    result = steps[-1].node.outputs[0]
+    scaled = _scale_filters(conv, filters, scale).astype(filters.dtype)
+    inputs = (
+        x,
+        _store(editor, conv, weight, f"{result}_w", scaled),
+        _store(editor, conv, bias[0] if bias else None, f"{result}_b", shift.astype(filters.dtype)),
+    )
+    chain = [conv, *(step.node for step in steps)]
+    folded = replace(conv.op, inputs=inputs, outputs=(result,))
+    try:
+        editor.replace(chain, folded)
+    except NetError:
+        # The net reuses the result's name, so the convolution cannot write it directly.
+        aside = editor.fresh_name(f"{result}_folded")
+        copy = Op("Copy", (aside,), (result,))
+        editor.insert_before(conv, replace(folded, outputs=(aside,)), rewire=False)
+        editor.replace(chain, copy)
+
+
+def _scale_filters(conv: Node, filters: Array, scale: Array) -> Array:
+    if conv.type != "ConvTranspose":
+        return filters * scale.reshape(-1, *(1,) * (filters.ndim - 1))
+    # These filters run over the input channels, and each holds the output channels of its own group.
+    groups = conv.args.get("group", 1)
+    per_filter = np.repeat(scale.reshape(groups, -1), len(filters) // groups, axis=0)
+    window = range(1, filters.ndim - 1) if _is_channels_last(conv) else range(2, filters.ndim)
+    return filters * np.expand_dims(per_filter, tuple(window))
+
+
+def _store(editor: Editor, conv: Node, old: str | None, stem: str, array: Array) -> str:
+    """Overwrite the weight if it is this convolution's alone, and otherwise make a new one."""
+    if old is not None and editor.is_private(old, conv):
+        editor.set_weight(old, array, resize=True)
+        return old
+    name = editor.fresh_name(stem)
+    editor.add_weight(name, array, beside=conv)
+    return name
+
+
+def _is_constant(editor: Editor, blob: str) -> bool:
+    return blob in editor.weights and editor.producer(blob) is None and not editor.is_input(blob)
+
+
+def _is_channels_last(node: Node) -> bool:
+    return str(node.args.get("order", "NCHW")).upper() == "NHWC"
