@@ -44,11 +44,6 @@ def selu(step: Step, x: Value, *, alpha: float = _SELU_ALPHA, gamma: float = _SE
     return [step.dy * _one_or(x > 0, _exp_of_negative_part(x) * alpha) * gamma]
 
 
-@rule("Celu")
-def celu(step: Step, x: Value, *, alpha: float = 1.0) -> Gradients:
-    return [step.dy * step.g.op("Exp", step.g.op("Min", x, 0) / alpha)]
-
-
 @rule("Sigmoid")
 def sigmoid(step: Step, x: Value) -> Gradients:
     return [step.dy * step.y * (1 - step.y)]

@@ -48,7 +48,7 @@ def transposed_convolution(
     if output_shape or auto_pad.startswith("SAME"):
         sizes = zip(windows, x.dims[2:], step.y.dims[2:], output_padding or [0] * len(windows), strict=True)
         windows = [_with_implied_pads(window, *rest, auto_pad=auto_pad) for window, *rest in sizes]
-    dx = step.g.op("Conv", dy, w, group=group, **_attributes(windows))
+    dx = _convolve(dy, w, windows, group)
     return [_cropped(dx, x.dims[2:]), _correlate(dy, x, w, windows, group), dy.sum([0, *range(2, dy.rank)])]
 
 
@@ -74,8 +74,12 @@ def _correlate(x: Value, dy: Value, w: Value, windows: Sequence[Window], group: 
         images = x.reshape([batch, group, channels, x.size(2)]).transpose(2, 1, 0, 3)
         images = images.reshape([channels, batch * group, *spatial])
     swapped = [replace(window, stride=window.dilation, dilation=window.stride) for window in windows]
-    result = x.g.op("Conv", images, dy.move_axis(1, 0), group=group, **_attributes(swapped))
-    return _cropped(result, w.dims[2:]).move_axis(1, 0)
+    return _cropped(_convolve(images, dy.move_axis(1, 0), swapped, group), w.dims[2:]).move_axis(1, 0)
+
+
+def _convolve(x: Value, kernel: Value, windows: Sequence[Window], group: int) -> Value:
+    # Inference tells nothing, not even the rank, where the kernel's size is free.
+    return x.g.refine(x.g.op("Conv", x, kernel, group=group, **_attributes(windows)), [None] * x.rank)
 
 
 def _with_implied_pads(window: Window, inputs: Size, outputs: Size, extra: int, *, auto_pad: str) -> Window:

@@ -28,12 +28,14 @@ def resize(
     for position, axis in enumerate(map(x.axis, axes or range(x.rank))):
         if sizes is not None or scales is None:
             is_unchanged = x.shape[axis] == step.y.shape[axis]
-            target = [None, g.sizes([x.dim(axis), step.y.dim(axis)])]
+            target = [None, g.sizes([x.dim(axis), 1, 2, step.y.dim(axis)])]
         else:
             is_unchanged = scales.constant is not None and scales.constant[position] == 1
-            target = [g.concat([np.ones(1, np.float32), scales.gather([position])])]
+            target = [g.concat([np.array([1, 1, 2], np.float32), scales.gather([position])])]
         if not is_unchanged:
-            weights = g.op("Resize", _identity(x, axis), None, *target, **sampling)
+            # A spare axis is doubled, because ONNX Runtime ignores the scales where they leave the shape as it is.
+            weights = g.op("Resize", _identity(x, axis).unsqueeze(1, 2), None, *target, **sampling)
+            weights = weights.gather(0, 2).squeeze(1)
             dx = (dx.move_axis(axis, -1) @ weights.transpose()).move_axis(-1, axis)
     return [dx]
 

@@ -1,0 +1,64 @@
+"""Choosing a convolution's form by its shapes, and the two forms that are one matrix product."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from devplace.graph import Value
+from devplace.graph.windows import Window, sliding_windows
+from devplace.tuning import tiles
+from devplace.tuning.images import OUTSIDE, Image, Layer, fixed_sizes, take_rows, window_rows
+from devplace.tuning.winograd import MOST_TAPS_PER_PHASE
+
+_FEW_CHANNELS = 4
+
+
+def convolution(
+    layer: Layer,
+    x: Value,
+    w: Value,
+    bias: Value | None = None,
+    *,
+    group: int = 1,
+    kernel_shape: Sequence[int] = (),
+    **geometry: Any,
+) -> Image | None:
+    if w.known_shape is None or not all(isinstance(size, int) for size in w.shape):
+        return None
+    (inputs, *_), (outputs, *size) = fixed_sizes(x), fixed_sizes(layer.y)
+    windows = sliding_windows(x.shape[2:], w.shape[2:], **geometry)
+    kernel = w.transpose(2, 3, 1, 0)
+    if group == 1 and all(window.taps == 1 for window in windows):
+        y = _pointwise(layer.image(x), kernel, windows, size)
+    elif group == 1 and inputs <= _FEW_CHANNELS:
+        y = _from_patches(x, kernel, windows, size)
+    elif (group == 1 or group == inputs == outputs) and all(map(_suits_winograd, windows)):
+        y = tiles.convolve(layer.image(x), kernel, windows, size, depthwise=group > 1)
+    else:
+        return None
+    return y if bias is None else y.with_value(y.value + y.spread(bias))
+
+
+def _suits_winograd(window: Window) -> bool:
+    return window.dilation == 1 and math.ceil(window.taps / window.stride) <= MOST_TAPS_PER_PHASE
+
+
+def _pointwise(x: Image, kernel: Value, windows: Sequence[Window], size: Sequence[int]) -> Image:
+    if any((window.stride, window.before, window.after) != (1, 0, 0) for window in windows):
+        rows = tiles.likely_rows(size, x.value.shape[1], fixed_sizes(kernel)[2])
+        x = Image(take_rows(x.value, window_rows(x.rows, windows, rows).ravel()), rows)
+    return x.with_value(x.value @ kernel.flatten(3))
+
+
+def _from_patches(x: Value, kernel: Value, windows: Sequence[Window], size: Sequence[int]) -> Image:
+    """im2col. With so few channels, the rows that are gathered hold the batch alone."""
+    channels, height, width = fixed_sizes(x)
+    outputs = fixed_sizes(kernel)[2]
+    rows = tiles.likely_rows(size, x.shape[0], outputs)
+    pixels = window_rows(np.arange(height * width).reshape(height, width), windows, rows).T[:, None]
+    planes = np.arange(channels)[:, None] * height * width
+    patches = take_rows(x.flatten().transpose(), np.where(pixels == OUTSIDE, OUTSIDE, pixels + planes))
+    y = x.g.op("Gemm", patches.flatten(2), kernel.flatten(3), transA=1)
+    return Image(y.reshape([rows.size, x.dim(0), outputs]), rows)

@@ -1,0 +1,61 @@
+"""Pooling in the tuned layout. It never starts that layout: on its own it would not repay the transposes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from devplace.graph import Value
+from devplace.graph.windows import Window, sliding_windows
+from devplace.tensors import Array
+from devplace.tuning.images import Image, Layer, fixed_sizes, in_row_order, take_rows, tap_positions, window_rows
+from devplace.tuning.tiles import likely_rows
+
+
+def max_pool(
+    layer: Layer, x: Value, *, kernel_shape: Sequence[int], ceil_mode: int = 0, storage_order: int = 0, **geometry: Any
+) -> Image | None:
+    if (image := layer.tuned(x)) is None:
+        return None
+    taps, rows = _gather_taps(layer, image, sliding_windows(x.shape[2:], kernel_shape, **geometry), -np.inf)
+    return Image(taps.reduce("Max", [1]), rows)
+
+
+def average_pool(
+    layer: Layer,
+    x: Value,
+    *,
+    kernel_shape: Sequence[int],
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    **geometry: Any,
+) -> Image | None:
+    if (image := layer.tuned(x)) is None:
+        return None
+    windows = sliding_windows(x.shape[2:], kernel_shape, **geometry)
+    taps, rows = _gather_taps(layer, image, windows, 0)
+    counts = []
+    for window, size, outputs in zip(windows, image.rows.shape, rows.shape, strict=True):
+        low, high = (-window.before, size + window.after) if count_include_pad else (0, size)
+        positions = tap_positions(window, outputs)
+        counts.append(np.count_nonzero((positions >= low) & (positions < high), axis=1))
+    shares = 1 / np.maximum(in_row_order(np.outer(*counts), rows), 1)
+    return Image(taps.sum([1]) * shares.astype(x.dtype).reshape(-1, 1, 1), rows)
+
+
+def global_average_pool(layer: Layer, x: Value) -> Image | None:
+    if (image := layer.tuned(x)) is None:
+        return None
+    return Image(image.value.sum([0], keepdims=True) / image.rows.size, np.zeros((1, 1), np.int64))
+
+
+def reduce_mean(layer: Layer, x: Value, axes: Value | None = None, **settings: Any) -> Image | None:
+    """PyTorch writes global average pooling this way."""
+    is_spatial = axes is not None and axes.constant is not None and set(axes.constant % 4) == {2, 3}
+    return global_average_pool(layer, x) if is_spatial else None
+
+
+def _gather_taps(layer: Layer, x: Image, windows: Sequence[Window], fill: float) -> tuple[Value, Array]:
+    """Shaped [pixels, taps, batch, channels], and the rows of the result."""
+    rows = likely_rows(fixed_sizes(layer.y)[1:], x.value.shape[1], x.channels)
+    return take_rows(x.value, window_rows(x.rows, windows, rows), fill), rows

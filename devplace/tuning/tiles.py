@@ -1,0 +1,207 @@
+"""Winograd's convolution as a Scan over a few tiles at a time.
+
+Its intermediate values are twice the size of the image or more. Taken a few tiles at a time they stay in the cache,
+and none is kept for the backward pass, which is one more such Scan.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import onnx_ir as ir
+
+from devplace.graph import Value
+from devplace.graph.derivatives import Gradients, Step, attach_rule
+from devplace.graph.nodes import values_read
+from devplace.graph.windows import Window
+from devplace.tensors import Array, TensorSpec
+from devplace.tuning.images import OUTSIDE, Image, rows_at, take_rows
+from devplace.tuning.winograd import Sweep, scheme_for
+
+_ASSUMED_BATCH = 32
+_FEWEST_ROWS = 64
+_FEWEST_VALUES_PER_POINT = 1024
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles that cover a result, in turns of `group` tiles. Within a turn, the tile is the fastest axis."""
+
+    down: Sweep
+    across: Sweep
+    size: tuple[int, ...]
+    wanted_group: int
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return math.ceil(self.size[0] / self.down.tile), math.ceil(self.size[1] / self.across.tile)
+
+    @property
+    def group(self) -> int:
+        tiles = math.prod(self.grid)
+        return next((count for count in range(self.wanted_group, tiles) if tiles % count == 0), tiles)
+
+    def source_rows(self, rows: Array) -> Array:
+        """The rows of the source that each turn reads."""
+        return self._by_turn(rows_at(rows, self.down.positions(self.grid[0]), self.across.positions(self.grid[1])))
+
+    def result_rows(self, rows: Array) -> Array:
+        """The rows, in an image of the result's size, of what each turn writes. Tiles may reach OUTSIDE."""
+        sweeps = zip(self.grid, (self.down, self.across), strict=True)
+        return self._by_turn(rows_at(rows, *(np.arange(n * sweep.tile).reshape(n, -1) for n, sweep in sweeps)))
+
+    @property
+    def rows(self) -> Array:
+        """Those of the finished image."""
+        return np.argsort(np.argsort(self._written_rows, axis=None)).reshape(self.size)
+
+    def padded_image(self, turns: Value) -> Image:
+        """The stacked results of the turns, with rows that belong to no pixel where tiles reach outside."""
+        return Image(turns.reshape([turns.size(0, 2), *turns.dims[2:]]), self._written_rows)
+
+    def image(self, turns: Value) -> Image:
+        return Image(self.padded_image(turns).arranged(self.rows), self.rows)
+
+    @functools.cached_property
+    def _written_rows(self) -> Array:
+        pixels = self.result_rows(np.arange(math.prod(self.size)).reshape(self.size)).ravel()
+        return np.argsort(pixels)[np.count_nonzero(pixels == OUTSIDE) :].reshape(self.size)
+
+    def _by_turn(self, by_tile: Array) -> Array:
+        return by_tile.reshape(-1, self.group, *by_tile.shape[2:]).transpose(0, 2, 3, 1)
+
+
+def likely_rows(size: Sequence[int], batch: int | str, channels: int) -> Array:
+    """The order of pixels that a 3x3 convolution gives. Layers that can choose take it, which spares reordering."""
+    down, across = (scheme_for(Window(3, 1, 1, 1, 1), length).forward for length in size)
+    return Tiling(down, across, tuple(size), _wanted_group(batch, channels)).rows
+
+
+def convolve(x: Image, w: Value, windows: Sequence[Window], size: Sequence[int], *, depthwise: bool) -> Image:
+    """`w` is shaped [height, width, inputs, outputs], with one input where it is depthwise."""
+    g, (_, _, inputs, outputs) = w.g, cast(tuple[int, ...], w.shape)
+    down, across = map(scheme_for, windows, size)
+    transform = np.kron(down.kernel, across.kernel).astype(w.dtype)
+    kernel = (g.constant(transform) @ w.flatten(2)).reshape([len(transform), inputs, outputs])
+
+    batch = x.value.shape[1]
+    forward = Tiling(down.forward, across.forward, tuple(size), _wanted_group(batch, outputs, depthwise))
+    backward = Tiling(down.backward, across.backward, x.rows.shape, _wanted_group(batch, x.channels, depthwise))
+    reader = _Reader(x, forward)
+
+    def turn(*slices: Value) -> list[Value]:
+        encoded = reader.encode(*slices)
+        return [_decode(encoded * kernel if depthwise else encoded @ kernel, forward, batch)]
+
+    [turns] = _scan(turn, reader.sequences)
+    # The Scan reads both from the outer graph, after the constants that it runs over.
+    places = [values_read(cast(ir.Node, turns.ir.producer())).index(value.ir) for value in (x.value, kernel)]
+    return forward.image(attach_rule(turns, _Backward(forward, backward, x.rows, places, depthwise)))
+
+
+@dataclass(frozen=True)
+class _Backward:
+    """The rule of the forward Scan. Reversing that node by node would scatter into the whole image at each turn."""
+
+    forward: Tiling
+    backward: Tiling
+    input_rows: Array
+    places: Sequence[int]
+    depthwise: bool
+
+    def __call__(self, step: Step, *inputs: Value, **attributes: object) -> Gradients:
+        x, kernel = (inputs[place] for place in self.places)
+        needs_x, needs_kernel = (step.needed[place] for place in self.places)
+        reader = _Reader(self.forward.padded_image(step.dy), self.backward)
+        wanted = self.backward.result_rows(self.input_rows)
+        tiles = take_rows(x, wanted.reshape(len(wanted), -1))
+        running = [step.g.full(kernel.dims, 0, kernel.dtype)] if needs_kernel and len(wanted) > 1 else []
+
+        def turn(*slices: Value) -> list[Value]:
+            totals, (tile, *rest) = slices[: len(running)], slices[len(running) :]
+            dy, results = reader.encode(*rest), []
+            if needs_kernel:
+                seen = _transform(tile, self.backward.down.decode.T, self.backward.across.decode.T)
+                term = (seen * dy).sum([1], keepdims=True) if self.depthwise else seen.transpose(0, 2, 1) @ dy
+                results.append(step.g.op("Sum", *totals, term))
+            if needs_x:
+                products = dy * kernel if self.depthwise else dy @ kernel.transpose(0, 2, 1)
+                results.append(_decode(products, self.backward, x.shape[1]))
+            return results
+
+        results = _scan(turn, [tiles, *reader.sequences], running)
+        gradients: list[Value | None] = [None] * len(inputs)
+        if needs_x:
+            gradients[self.places[0]] = self.backward.padded_image(results[-1]).arranged(self.input_rows)
+        if needs_kernel:
+            gradients[self.places[1]] = results[0].reshape_like(kernel)
+        return gradients
+
+
+class _Reader:
+    """Gathers and transforms the windows of one turn. `sequences` holds what each turn needs to know for that."""
+
+    def __init__(self, source: Image, tiling: Tiling) -> None:
+        self._source, self._tiling = source.value, tiling
+        rows = tiling.source_rows(source.rows)
+        inside = rows != OUTSIDE
+        arrays = [np.where(inside, rows, rows.max((1, 2, 3), keepdims=True)).reshape(len(rows), -1)]
+        if tiling.group == 1:
+            # Padding costs nothing: a lone tile has transforms of its own, which ignore what is outside.
+            arrays.append(tiling.down.encode * inside.any((2, 3))[:, None])
+            arrays.append(tiling.across.encode * inside.any((1, 3))[:, None])
+        elif not inside.all():
+            arrays.append(inside.reshape(len(rows), -1, 1, 1))
+        g, dtype = source.value.g, source.value.dtype
+        self.sequences = [g.constant(array, dtype if at else np.int64) for at, array in enumerate(arrays)]
+
+    def encode(self, rows: Value, *padding: Value) -> Value:
+        windows = self._source.gather(rows)
+        if self._tiling.group == 1:
+            return _transform(windows, *padding)
+        windows = functools.reduce(operator.mul, padding, windows)
+        return _transform(windows, self._tiling.down.encode, self._tiling.across.encode)
+
+
+def _transform(pixels: Value, down: Value | Array, across: Value | Array) -> Value:
+    """From [pixels of a tile x tiles, batch, channels] to [points, tiles x batch, channels]."""
+    points = cast(int, down.shape[0]) * cast(int, across.shape[0])
+    return _mix(pixels, down, across).reshape([points, -1, pixels.dim(2)])
+
+
+def _decode(products: Value, tiling: Tiling, batch: int | str) -> Value:
+    """The way back."""
+    pixels = tiling.down.tile * tiling.across.tile * tiling.group
+    result = _mix(products, tiling.down.decode, tiling.across.decode).reshape([pixels, -1, products.dim(2)])
+    return products.g.refine(result, [pixels, batch, None])
+
+
+def _mix(x: Value, down: Value | Array, across: Value | Array) -> Value:
+    """Multiply along the two slowest axes of `x`, whatever its shape."""
+    first, second = (m if isinstance(m, Value) else x.g.constant(m, x.dtype) for m in (down, across))
+    return second @ (first @ x.reshape([first.dim(1), -1])).reshape([first.dim(0), second.dim(1), -1])
+
+
+def _scan(body: Callable[..., list[Value]], sequences: Sequence[Value], states: Sequence[Value] = ()) -> list[Value]:
+    """`body(*states, *slices)` gives the new states, then the values to stack."""
+    g, turns = sequences[0].g, sequences[0].shape[0]
+    with g.subgraph("tiles") as graph:
+        carried = [g.input("total", state.dtype, state.shape) for state in states]
+        slices = [g.input("turn", sequence.dtype, sequence.shape[1:]) for sequence in sequences]
+        results = [g.output("", result) for result in body(*carried, *slices)]
+    specs = [
+        TensorSpec(result.dtype, result.shape if at < len(states) else (turns, *result.shape))
+        for at, result in enumerate(results)
+    ]
+    attributes = [ir.AttrGraph("body", graph), ir.AttrInt64("num_scan_inputs", len(sequences))]
+    return g.node("Scan", [*states, *sequences], attributes, specs)
+
+
+def _wanted_group(batch: int | str, channels: int, depthwise: bool = False) -> int:
+    """Enough tiles that a turn outweighs its fixed costs, and each product the packing of its kernel."""
+    rows = max(_FEWEST_VALUES_PER_POINT / channels, 1 if depthwise else max(_FEWEST_ROWS, 2 * channels))
+    return math.ceil(rows / (max(batch, 1) if isinstance(batch, int) else _ASSUMED_BATCH))
