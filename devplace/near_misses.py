@@ -20,6 +20,10 @@ _IMAGE = rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP"
 _HTML = r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype\s+html|html|head|body|meta|title|script)\b"
 
 
+def is_image(content: bytes | mmap) -> bool:
+    return bool(re.match(_IMAGE, content[:16], re.DOTALL))
+
+
 def explain(content: bytes | mmap) -> str | None:
     """What the file is and what to do about it, as words that follow its name; None if it is no known mistake."""
     head = content[:_HEAD_BYTES]
@@ -30,7 +34,7 @@ def explain(content: bytes | mmap) -> str | None:
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
     if re.match(_HTML, text, re.IGNORECASE | re.DOTALL):
         return "is an HTML page, probably saved by a download that failed. Download the raw file."
-    if re.match(_IMAGE, head, re.DOTALL):
+    if is_image(head):
         return "is an image. Check the path and the order of the arguments."
     if head.startswith(b"PK\x03\x04") and b"/data.pkl" in head[:300]:
         return "is a PyTorch checkpoint. Export the model to ONNX in PyTorch, and pass the .onnx file."

@@ -8,14 +8,13 @@ import json
 import operator
 import os
 import threading
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
+from devplace.devices.backends import BACKENDS
+from devplace.devices.device import Device
 from devplace.errors import UsageError
-
-if TYPE_CHECKING:
-    from devplace.devices import Device
 
 
 class Generator:
@@ -80,7 +79,7 @@ class Generator:
 class _Defaults:
     def __init__(self) -> None:
         self.seed = 0
-        self.generators: dict[str, Generator] = {}
+        self.generators: dict[Device, Generator] = {}
         self.renew_lock()
 
     def renew_lock(self) -> None:
@@ -94,10 +93,15 @@ if hasattr(os, "register_at_fork"):
 
 def default_generator(device: Device | str = "cpu") -> Generator:
     """The generator that work on `device` uses when it is given none. Its seed is 0 until one is set."""
-    with _defaults.lock:
-        if str(device) not in _defaults.generators:
-            _defaults.generators[str(device)] = Generator(_defaults.seed)
-        return _defaults.generators[str(device)]
+    device = Device.parse(device)
+    if device not in _defaults.generators:
+        # Looking for plugins is slow, and none can take the name of the CPU.
+        backend = None if device.kind == "cpu" else BACKENDS.get(device.kind)
+        make = backend.generator if backend and backend.generator else Generator
+        with _defaults.lock:
+            if device not in _defaults.generators:
+                _defaults.generators[device] = make(_defaults.seed)
+    return _defaults.generators[device]
 
 
 def manual_seed(seed: int, device: Device | str = "cpu") -> Generator:

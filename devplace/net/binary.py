@@ -28,14 +28,9 @@ _TAGS_AT_ONCE = 1 << 19
 _MOST_FIELDS_BESIDE_FLOATS = 16
 _VARINT_STEPS = np.uint64(1) << np.arange(7, 64, 7, dtype=np.uint64)
 
-# A file of no bytes would look like a failed download.
-_EMPTY_NET = b"\x0a\x00"
-
 
 def parse_binary_net(content: Buffer, what: str, large_bytes: int = _LARGE_BYTES) -> Net:
     """Raises WireError or protobuf's DecodeError if `content` is not a well-formed message."""
-    if len(content) == len(_EMPTY_NET) and content[:] == _EMPTY_NET:
-        return Net()
     found = list(islice(wire.fields(content), limits.MAX_PARTS + 1))
     if len(found) > limits.MAX_PARTS:
         raise too_many_parts(what)
@@ -113,7 +108,7 @@ def _tagged_floats(content: Buffer, start: int, end: int) -> Array:
 def write_binary_net(net: Net, file: IO[bytes]) -> None:
     """Write the bytes that Caffe2 would, in constant memory."""
     before, after = _split(to_message(replace(net, ops=()), NetDef()).SerializePartialToString(), _NET_OP)
-    file.write(before if before or after or net.ops else _EMPTY_NET)
+    file.write(before)
     for op in net.ops:
         for piece in _in_field(_NET_OP, _op_pieces(op)):
             file.writelines(piece.chunks)

@@ -1,7 +1,7 @@
 """Fill operators: the arrays that they make, and the fills that make a given array."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -36,6 +36,7 @@ _DTYPES = {
     "RangeFill": "float32",
     **RANDOM_FILLS,
 }
+_PART = "/stored_part_"
 _TAKE_DTYPE = ("GivenTensorFill", "ConstantFill", "DiagonalFill", "UniqueUniformFill")
 
 
@@ -214,7 +215,13 @@ def _float32_terms(name: str, array: Array) -> list[Array]:
 
 
 def _part_name(name: str, index: int) -> str:
-    return f"{name}/stored_part_{index}"
+    return f"{name}{_PART}{index}"
+
+
+def renamed_weight(blob: str, names: Mapping[str, str]) -> str:
+    """`blob` under these new names. The parts of a weight follow it."""
+    weight, separator, index = blob.partition(_PART)
+    return names.get(weight, weight) + separator + index
 
 
 def _joined(join: str, name: str, parts: list[Array], **args: int) -> tuple[Op, ...]:

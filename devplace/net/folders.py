@@ -11,6 +11,9 @@ from devplace.net.text import write_text_net
 from devplace.net.value_info import value_info_json
 from devplace.tensors import TensorSpec
 
+NAMELESS_NET = Net(other_fields=b"\x0a\x00")
+"""How a net with nothing in it is stored: with `name: ""`, as a file of no bytes looks like a failed download."""
+
 _PAIRS = (("predict_net", "init_net"), ("model", "model_init"))
 # The zoo ships predict_net.pb beside predict_net.pbtxt. Of several files, the first suffix here wins.
 _SUFFIXES = (".pb", ".pbtxt", ".prototxt", ".txt", ".minidb", ".npz", ".pkl")
@@ -25,11 +28,18 @@ def find_nets(folder: Path) -> tuple[Path, Path | None]:
     names = sorted(path.name for path in _listing(folder))
     if {"data.mdb", "CURRENT"} & set(names) or any(name.lower().endswith(".npy") for name in names):
         raise FileError(f"{folder} is a dataset, not a model. Pass it with --data, and a net in its place.")
-    held = ", ".join(names[:6]) + ", ..." * (len(names) > 6)
+    held = f"holds {', '.join(names[:6])}{', ...' * (len(names) > 6)}" if names else "is empty"
     raise FileError(
-        f"{folder} has no predict_net.* or model.* that could be a Caffe2 net: it {f'holds {held}' if names else 'is empty'}. "
+        f"{folder} has no predict_net.* or model.* that could be a Caffe2 net: it {held}. "
         "Pass the net's file, and its weights with --init."
     )
+
+
+def find_init_net(folder: Path) -> Path:
+    for _, init_stem in _PAIRS:
+        if init := _find(folder, init_stem):
+            return init
+    raise FileError(f"{folder} is a folder with no init_net.* or model_init.*. Pass the file of weights with --init.")
 
 
 def find_value_info(folder: Path) -> Path | None:
@@ -61,6 +71,7 @@ def _find(folder: Path, stem: str) -> Path | None:
 def save_folder(folder: Path, net: Net, init: Net, value_info: Mapping[str, TensorSpec], text: bool) -> None:
     suffix = ".pbtxt" if text else ".pb"
     nets = {folder / f"predict_net{suffix}": net, folder / f"init_net{suffix}": init}
+    nets = {path: NAMELESS_NET if written == Net() else written for path, written in nets.items()}
     old_value_info = None
     if folder.is_dir():
         old_value_info = find_value_info(folder)

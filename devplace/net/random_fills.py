@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from devplace.devices.device import Device
 from devplace.devices.generators import Generator, default_generator
 from devplace.errors import NetError
 from devplace.net.ops import Op
@@ -22,7 +23,7 @@ _FLOAT = np.dtype(np.float32)
 
 
 def draw(op: Op, dtype: DType, shape: tuple[int, ...], generator: Generator | None) -> Array:
-    stream = (generator or default_generator()).numpy()
+    stream = (generator or default_generator(Device.from_option(op.device_option))).numpy()
     if op.type in ("UniformIntFill", "UniqueUniformFill"):
         return _integers(op, dtype, shape, stream)
     if op.type == "XavierFill":

@@ -57,7 +57,7 @@ class _MixedListError(Exception):
 
 
 class _Lists:
-    """Lists of numbers that are kept out of protobuf's hands. In their place it sees a string that no file can guess."""
+    """Lists of numbers that are kept from protobuf. In their place it sees a string that no file can guess."""
 
     def __init__(self) -> None:
         self._mark = os.urandom(12).hex()
@@ -182,7 +182,7 @@ def write_text_net(net: Net, file: IO[bytes], what: str) -> None:
     message.DiscardUnknownFields()
     if len(message.SerializePartialToString()) != size:
         raise FileError(f"cannot write {what}: the net has unknown fields, which text would lose. Save it as binary.")
-    text = text_format.MessageToString(message, as_utf8=False) or 'name: ""\n'
+    text = text_format.MessageToString(message, as_utf8=False)
     position = 0
     for match in lists.pattern.finditer(text):
         line_start = text.rfind("\n", 0, match.start()) + 1

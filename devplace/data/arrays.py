@@ -1,0 +1,72 @@
+"""Samples that are the rows of arrays, in memory or mapped from files."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from devplace.errors import DataError
+from devplace.files import release_pages
+from devplace.tensors import Array, TensorSpec
+
+_RESIDENT_BYTES = 256 << 20
+_BYTES_PER_FAULT = 64 << 10
+
+
+class PageBudget:
+    """Keeps the resident part of a large mapped file small. A file that is small itself may stay."""
+
+    def __init__(self, mapped: Array) -> None:
+        self._mapped = mapped if mapped.nbytes > _RESIDENT_BYTES else None
+        self._touched = 0
+
+    def touch(self, places: int, size: int) -> None:
+        """Note that `size` bytes in all were read, in so many places."""
+        if self._mapped is not None:
+            self._touched += places * _BYTES_PER_FAULT + size
+            if self._touched > _RESIDENT_BYTES // 2:
+                release_pages(self._mapped)
+                self._touched = 0
+
+
+class ArraySource:
+    def __init__(self, arrays: Mapping[str, Array], what: str) -> None:
+        self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        if not self.arrays:
+            raise DataError(f"{what} is empty: it has no arrays. Save one for each input of the net.")
+        lengths = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
+        if len(set(lengths.values())) > 1 or None in lengths.values():
+            counts = ", ".join(
+                f"{name!r} has {'no axis' if count is None else count}" for name, count in lengths.items()
+            )
+            raise DataError(
+                f"the arrays of {what} differ in their number of samples: {counts}. Give each one row a sample."
+            )
+        self._length = len(next(iter(self.arrays.values())))
+        self.specs: Mapping[str, TensorSpec] = {
+            name: TensorSpec(array.dtype.newbyteorder("="), array.shape[1:]) for name, array in self.arrays.items()
+        }
+        self._byte_rows = {name: _as_bytes(array) for name, array in self.arrays.items() if _is_plain(array)}
+        self._budgets = {name: PageBudget(array) for name, array in self.arrays.items()}
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, indices: Array, out: Mapping[str, Array]) -> None:
+        for name, buffer in out.items():
+            array = self.arrays[name]
+            if name not in self._byte_rows:
+                buffer[...] = array[indices]
+            elif array.flags.aligned:
+                array.take(indices, 0, buffer, "clip")
+            elif buffer.size:
+                # `take` would copy all of an array that is not aligned, as those inside an .npz rarely are.
+                self._byte_rows[name].take(indices, 0, _as_bytes(buffer), "clip")
+            self._budgets[name].touch(len(indices) if name in self._byte_rows else buffer.size, buffer.nbytes)
+
+
+def _is_plain(array: Array) -> bool:
+    return array.flags.c_contiguous and array.dtype.isnative and array.dtype.kind in "biuf" and array.size > 0
+
+
+def _as_bytes(array: Array) -> Array:
+    return array.reshape(len(array), -1).view(np.uint8)

@@ -1,0 +1,176 @@
+"""`Dataset`: named columns of equal length, from which batches are taken by index."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from devplace.data.arrays import ArraySource
+from devplace.data.conforming import check_convertible, conform, fitted_shape
+from devplace.errors import DataError, suggestion
+from devplace.tensors import Array, TensorSpec
+
+_BATCH = "N"
+_CONVERT_AHEAD_BYTES = 64 << 20
+
+
+class Source(Protocol):
+    """Where samples are stored. It knows its columns by their stored names."""
+
+    specs: Mapping[str, TensorSpec]
+    """One sample's type and shape in each column."""
+
+    def __len__(self) -> int: ...
+
+    def read(self, indices: Array, out: Mapping[str, Array]) -> None:
+        """Write these samples of some columns into C-contiguous arrays of their type. The indices are in range."""
+
+
+class Dataset:
+    """Samples that are read when asked for. Get one from `open_dataset` or `Dataset.of`."""
+
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        *,
+        ordered: bool = False,
+        classes: Sequence[str] = (),
+        columns: Mapping[str, tuple[str, TensorSpec]] | None = None,
+    ) -> None:
+        self.name = name
+        """What messages call it."""
+        self.classes = tuple(classes)
+        """The name of each label, for a folder of images."""
+        self._source = source
+        self._length = len(source)
+        self._ordered = ordered
+        """Whether the file leaves its columns unnamed, so that they feed inputs in their order."""
+        self._columns = {key: (key, spec) for key, spec in source.specs.items()} if columns is None else columns
+        """The stored name, and one sample's type and shape, of each column."""
+        self._as_stored = {key for key, (stored, spec) in self._columns.items() if source.specs[stored] == spec}
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Array], name: str = "the dataset") -> "Dataset":
+        """A dataset over arrays whose first axis counts the samples. They are not copied."""
+        return cls(ArraySource(arrays, name), name)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def specs(self) -> dict[str, TensorSpec]:
+        return {key: TensorSpec(spec.dtype, (_BATCH, *(spec.shape or ()))) for key, (_, spec) in self._columns.items()}
+
+    def take(self, indices: Sequence[int] | Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
+        """These samples of every column, each a new array, or the first rows of its C-contiguous buffer in `out`."""
+        rows = self._checked(indices)
+        batch, stored_batch = {}, {}
+        for key, (stored, spec) in self._columns.items():
+            batch[key] = _buffer(key, spec, len(rows), out)
+            as_stored = key in self._as_stored
+            stored_batch[stored] = batch[key] if as_stored else _buffer(key, self._source.specs[stored], len(rows))
+        self._source.read(rows, stored_batch)
+        for key, (stored, spec) in self._columns.items():
+            if key not in self._as_stored:
+                batch[key][...] = self._conform(key, stored_batch[stored], spec)
+        return batch
+
+    def select(self, names: Iterable[str]) -> "Dataset":
+        """Only these columns. Taking the labels of images alone decodes no image."""
+        return self._with(
+            self._source, {name: self._columns[column_for(name, self._columns, self.name)] for name in names}
+        )
+
+    def fit(self, inputs: Mapping[str, TensorSpec]) -> "Dataset":
+        """The columns that feed these inputs, under their names and with their types. Any batch size is accepted."""
+        columns = {}
+        for (name, wanted), key in zip(inputs.items(), self._columns_for(list(inputs)), strict=True):
+            stored, have = self._columns[key]
+            try:
+                check_convertible(name, have.dtype, np.dtype(wanted.dtype))
+                if wanted.shape == ():
+                    raise DataError(f"the net takes one {name!r} for a whole batch. Fill it in the init net.")
+                shape = fitted_shape(name, (_BATCH, *(have.shape or ())), wanted.shape)
+            except DataError as error:
+                raise DataError(f"{self.name}: {error}") from None
+            columns[name] = stored, TensorSpec(np.dtype(wanted.dtype), shape[1:])
+        if not isinstance(self._source, ArraySource):
+            return self._with(self._source, columns)
+        # Converting a small array now finds its bad values before the first step, and spares each batch the work.
+        arrays = {stored: self._source.arrays[stored] for stored, _ in columns.values()}
+        for name, (stored, spec) in columns.items():
+            if arrays[stored].size * spec.dtype.itemsize <= _CONVERT_AHEAD_BYTES:
+                arrays[stored] = self._conform(name, arrays[stored], spec)
+        return self._with(ArraySource(arrays, self.name), columns)
+
+    def __repr__(self) -> str:
+        columns = ", ".join(f"{key}: {spec}" for key, spec in self.specs.items())
+        return f"<Dataset {self.name!r}: {len(self)} samples of {columns}>"
+
+    def _with(self, source: Source, columns: Mapping[str, tuple[str, TensorSpec]]) -> "Dataset":
+        return Dataset(source, self.name, classes=self.classes, columns=columns)
+
+    def _conform(self, name: str, samples: Array, spec: TensorSpec) -> Array:
+        try:
+            return conform(name, samples, TensorSpec(spec.dtype, (_BATCH, *(spec.shape or ()))))
+        except DataError as error:
+            raise DataError(f"{self.name}: {error}") from None
+
+    def _checked(self, indices: Sequence[int] | Array) -> Array:
+        rows = np.asarray(indices)
+        if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
+            raise DataError(f"cannot take samples of {self.name} by these indices. Give a list of whole numbers.")
+        rows = rows.astype(np.intp, copy=False)
+        # Seen as unsigned, a negative index is too large as well.
+        if rows.size and rows.view(np.uintp).max() >= self._length:
+            wrong = rows[(rows < 0) | (rows >= self._length)][0]
+            raise DataError(f"{self.name} has {self._length:,} samples, so the index {wrong} is out of range.")
+        return rows
+
+    def _columns_for(self, names: list[str]) -> list[str]:
+        if self._ordered and not all(_find_column(name, self._columns) for name in names):
+            if len(names) > len(self._columns):
+                raise DataError(
+                    f"{self.name} has {len(self._columns)} column(s), too few for the inputs "
+                    f"{', '.join(map(repr, names))}. Images have labels only in a folder for each class."
+                )
+            return list(self._columns)[: len(names)]
+        keys = [column_for(name, self._columns, self.name) for name in names]
+        if len(set(keys)) < len(keys):
+            raise DataError(
+                f"one array of {self.name} would feed several of {', '.join(map(repr, names))}. "
+                "Name an array after each, or keep one replica of the net with `devplace edit`."
+            )
+        return keys
+
+
+def _find_column(blob: str, columns: Collection[str]) -> str | None:
+    return next((key for key in (blob, blob.rpartition("/")[2]) if key in columns), None)
+
+
+def column_for(blob: str, columns: Collection[str], what: str) -> str:
+    """The column with the blob's name, or else with its name less a scope such as `gpu_0/`."""
+    if (key := _find_column(blob, columns)) is not None:
+        return key
+    raise DataError(
+        f"{what} has no array named {blob!r}: it has {', '.join(map(repr, list(columns)[:10])) or 'none, and is empty'}."
+        f"{suggestion(blob, columns)} Name each array after the blob that it feeds."
+    )
+
+
+def _buffer(name: str, spec: TensorSpec, count: int, out: Mapping[str, Array] | None = None) -> Array:
+    shape = (count, *(spec.shape or ()))
+    if out is None or name not in out:
+        return np.empty(shape, spec.dtype)  # type: ignore[arg-type]
+    buffer = out[name][:count]
+    if (
+        buffer.shape != shape
+        or buffer.dtype != spec.dtype
+        or not (buffer.flags.c_contiguous and buffer.flags.writeable)
+    ):
+        raise DataError(
+            f"the buffer for {name!r} is {TensorSpec.of(out[name])}. "
+            f"Give a writable, contiguous one that can hold {TensorSpec(spec.dtype, shape)}."
+        )
+    return buffer

@@ -1,0 +1,155 @@
+"""Turning pictures into a net's input: size, channel order, mean and scale."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from devplace.errors import DataError, UsageError
+from devplace.net import Net
+from devplace.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+# Pillow knows more, but it hands some of them to other programs.
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+_LONGEST_SIDE = 1 << 14
+
+
+@dataclass(frozen=True)
+class ImageOptions:
+    """An image is resized, cut to its centre, and becomes `(pixel - mean) * scale`, for pixels from 0 to 255."""
+
+    size: tuple[int, int] | None = None
+    """Height and width. By default the net's, or else the first image's."""
+    channel_order: Literal["bgr", "rgb", "gray"] | None = None
+    """By default BGR, as in Caffe2, or gray for a net that takes one channel."""
+    mean: float | Sequence[float] | None = None
+    """One value, or one for each channel in `channel_order`. By default 0."""
+    scale: float | Sequence[float] | None = None
+    """Likewise. By default 1."""
+    resize: int | None = None
+    """The length of the shorter side before the cut. By default the image just covers `size`."""
+    layout: Literal["NCHW", "NHWC"] | None = None
+    """By default what the shape of the net's input shows, or else NCHW."""
+
+    def __post_init__(self) -> None:
+        if self.channel_order not in (None, "bgr", "rgb", "gray"):
+            raise UsageError(f"there is no channel order {self.channel_order!r}. Choose bgr, rgb or gray.")
+        if self.layout not in (None, "NCHW", "NHWC"):
+            raise UsageError(f"there is no image layout {self.layout!r}. Choose NCHW or NHWC.")
+        if self.size is not None and (np.shape(self.size) != (2,) or not all(map(_is_side, self.size))):
+            raise UsageError(f"the image size {self.size!r} is not a height and a width from 1 to {_LONGEST_SIDE}.")
+        if self.resize is not None and not _is_side(self.resize):
+            raise UsageError(f"cannot resize images to {self.resize!r}. Give a length from 1 to {_LONGEST_SIDE}.")
+        for name, values in (("mean", self.mean), ("scale", self.scale)):
+            numbers = np.asarray(0 if values is None else values)
+            if numbers.dtype.kind not in "iuf" or numbers.size not in (1, 3) or not np.isfinite(numbers).all():
+                raise UsageError(f"the image {name} is {values!r}. Give one number, or one for each channel.")
+
+    def completed_by(self, net: Net) -> "ImageOptions":
+        """These options, with those left unset taken from the net's ImageInput operator, if it has one."""
+        args = next((op.args for op in net.ops if op.type == "ImageInput"), None)
+        if args is None:
+            return self
+        crop, shorter = args.get("crop"), args.get("scale", -1)
+        with np.errstate(divide="ignore"):
+            scale = np.reciprocal(np.array(args.get("std_per_channel") or args.get("std", 1), float)).tolist()
+        own = ImageOptions(
+            size=None if crop is None else (crop, crop),
+            channel_order="bgr" if args.get("color", 1) else "gray",
+            mean=args.get("mean_per_channel") or args.get("mean", 0),
+            scale=scale,
+            resize=shorter if shorter != -1 else None,
+            layout="NCHW" if args.get("use_gpu_transform") else "NHWC",
+        )
+        chosen: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
+        return replace(own, **{name: value for name, value in chosen.items() if value is not None})
+
+
+def _is_side(length: object) -> bool:
+    return isinstance(length, int | np.integer) and 1 <= int(length) <= _LONGEST_SIDE
+
+
+def decode_image(content: bytes) -> "Image":
+    """Raises ValueError if it is no image, for the caller to say which it was."""
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore"):  # About odd metadata, and sizes that are still allowed.
+            image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_FORMATS))
+            assert image is not None
+            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, where it should scale them.
+                return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+            return image if image.mode in ("RGB", "L") else image.convert("RGB")
+    except UnidentifiedImageError:
+        raise ValueError("it is not an image in a known format") from None
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise ValueError(f"the image is damaged or too large ({error})") from error
+
+
+def image_of_pixels(pixels: Array) -> "Image":
+    """The picture in a database's raw bytes, which are gray or BGR, with the channels last or first."""
+    from PIL import Image
+
+    if pixels.ndim == 3 and pixels.shape[2] not in (1, 3):
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype != np.uint8 or not pixels.size or pixels.ndim < 2 or pixels.shape[2:] not in ((), (1,), (3,)):
+        raise ValueError(f"it holds {TensorSpec.of(pixels)}, and image options apply only to the bytes of an image")
+    is_gray = pixels.shape[2:] != (3,)
+    return Image.fromarray(np.ascontiguousarray(pixels.reshape(pixels.shape[:2]) if is_gray else pixels[..., ::-1]))
+
+
+class ImageTransform:
+    """`ImageOptions` with every default settled, from the net's input and from the first image."""
+
+    def __init__(self, options: ImageOptions, wanted: TensorSpec | None, first: "Image") -> None:
+        shape = wanted.shape if wanted and wanted.shape and len(wanted.shape) == 4 else (None,) * 4
+        looks_channels_last = shape[3] in (1, 3) and shape[1] not in (1, 3)
+        self._channels_last = options.layout == "NHWC" if options.layout else looks_channels_last
+        channels, height, width = (shape[3], *shape[1:3]) if self._channels_last else shape[1:]
+        self._order = options.channel_order or ("gray" if channels == 1 else "bgr")
+        self._height, self._width = options.size or (
+            height if isinstance(height, int) else first.height,
+            width if isinstance(width, int) else first.width,
+        )
+        self._resize = options.resize
+        count = 1 if self._order == "gray" else 3
+        self._mean = np.array(0 if options.mean is None else options.mean, np.float32).reshape(-1, 1, 1)
+        self._scale = np.array(1 if options.scale is None else options.scale, np.float32).reshape(-1, 1, 1)
+        if max(len(self._mean), len(self._scale)) > count:
+            raise DataError("the images are read as gray, with one channel. Give one mean and one scale.")
+        if self._resize and self._resize < min(self._height, self._width):
+            raise DataError(
+                f"images resized to {self._resize} are too small to cut {self._height}x{self._width} from. "
+                "Raise --image-resize or lower --image-size."
+            )
+        size = (self._height, self._width)
+        self.spec = TensorSpec(np.dtype(np.float32), (*size, count) if self._channels_last else (count, *size))
+
+    def write(self, image: "Image", out: Array) -> None:
+        """Put one image into a sample's place."""
+        pixels = np.asarray(self._centre(image).convert("L" if self._order == "gray" else "RGB"))
+        planes = pixels.reshape(self._height, self._width, -1).transpose(2, 0, 1)
+        target = out.transpose(2, 0, 1) if self._channels_last else out
+        np.subtract(planes[::-1] if self._order == "bgr" else planes, self._mean, out=target)
+        target *= self._scale
+
+    def _centre(self, image: "Image") -> "Image":
+        from PIL.Image import Resampling
+
+        zoom = max(self._height / image.height, self._width / image.width, (self._resize or 0) / min(image.size))
+        # Whole pixels of the resized image are cut, so that one which needs no resizing is not blurred.
+        width, height = (max(math.floor(have * zoom + 1e-6), 1) for have in image.size)
+        left, top = (width - self._width) // 2, (height - self._height) // 2
+        across, down = image.width / width, image.height / height
+        right, bottom = min((left + self._width) * across, image.width), min((top + self._height) * down, image.height)
+        return image.resize(
+            (self._width, self._height), Resampling.BILINEAR, (left * across, top * down, right, bottom)
+        )

@@ -1,0 +1,89 @@
+"""Checks on loaded nets: that a net and its init net belong together, and that their fills are of a sane size."""
+
+import warnings
+from pathlib import Path
+
+from devplace.errors import DevplaceWarning, FileError, NetError
+from devplace.net import fills, limits
+from devplace.net.ops import Net
+from devplace.net.versions import net_effects
+
+_LAYERS = (
+    "Conv",
+    "ConvTranspose",
+    "FC",
+    "FCTransposed",
+    "SpatialBN",
+    "AffineChannel",
+    "Int8Conv",
+    "Int8ConvRelu",
+    "Int8FC",
+)
+
+
+def check_pair(net: Net, init: Net, net_file: Path, init_file: Path) -> None:
+    used, made = net_effects(net), net_effects(init)
+    # An init net runs first, so it cannot read what only the net writes.
+    if not used.reads and set(made.reads) & set(used.writes):
+        raise FileError(
+            f"the nets are swapped: {net_file} fills the weights that {init_file} reads. "
+            f"Pass {init_file} as the net, and {net_file} with --init."
+        )
+    if made.reads and not any(map(fills.is_fill, init.ops)) and set(made.reads) & set(_parameters(init)):
+        raise FileError(
+            f"{init_file} is a predict net, not an init net: it fills no weight. Pass the init net with --init."
+        )
+    free = set(used.reads)
+    wanted = [blob for blob in _parameters(net) if blob in free]
+    written = set(made.writes)
+    missing = [blob for blob in wanted if blob not in written]
+    needed = free.union(*(op.inputs for op in init.ops))
+    unused = [blob for blob in made.writes if blob not in needed]
+    if missing and unused and len(missing) == len(wanted):
+        raise FileError(
+            f"{init_file} holds the weights of another net: {net_file} needs {_some(missing)}, "
+            f"but it has {_some(unused)}. Pass the init net that belongs to it."
+        )
+    if missing and unused:
+        warnings.warn(
+            f"{init_file} may hold the weights of another net: it lacks {_some(missing)}, which {net_file} needs, "
+            f"and has {_some(unused)}, which go unused.",
+            DevplaceWarning,
+            stacklevel=3,
+        )
+
+
+def check_alone(net: Net, net_file: Path) -> None:
+    if _only_fills(net) and "init" in net_file.stem.lower():
+        warnings.warn(
+            f"{net_file} only fills blobs, like an init net. Pass the predict net, and this file with --init.",
+            DevplaceWarning,
+            stacklevel=3,
+        )
+
+
+def check_filled_size(net: Net, path: Path) -> None:
+    total = 0
+    for op in net.walk():
+        if fills.is_fill(op) and not fills.is_given(op):
+            try:
+                total += fills.fill_spec(op).nbytes or 0
+            except NetError:
+                continue  # Whatever needs this fill reports it, together with the net's other problems.
+    if total > limits.MAX_FILLED_BYTES:
+        raise FileError(
+            f"the constant and random fills of {path} ask for {total >> 30} GiB, over the limit of "
+            f"{limits.MAX_FILLED_BYTES >> 30} GiB. Check their 'shape' arguments."
+        )
+
+
+def _only_fills(net: Net) -> bool:
+    return bool(net.ops) and all(map(fills.is_fill, net.ops))
+
+
+def _parameters(net: Net) -> list[str]:
+    return list(dict.fromkeys(blob for op in net.walk() if op.type in _LAYERS for blob in op.inputs[1:]))
+
+
+def _some(blobs: list[str]) -> str:
+    return ", ".join(map(repr, blobs[:3])) + (f" and {len(blobs) - 3} more" if len(blobs) > 3 else "")
