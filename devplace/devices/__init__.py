@@ -3,6 +3,7 @@
 from devplace.devices.backends import BACKENDS, Backend, backend_of
 from devplace.devices.device import CPU, Device, tensorflow_name
 from devplace.devices.fallback import DEFAULT_FALLBACK, FallbackList
+from devplace.devices.generators import Generator, default_generator, manual_seed, manual_seed_all
 from devplace.devices.kernels import KernelTable
 from devplace.devices.option import DeviceOption
 from devplace.devices.scopes import cpu_scope, current_device, device_scope
@@ -17,13 +18,17 @@ __all__ = [
     "DeviceOption",
     "Event",
     "FallbackList",
+    "Generator",
     "KernelTable",
     "Stream",
     "backend_of",
     "cpu_scope",
     "current_device",
     "current_stream",
+    "default_generator",
     "device_scope",
+    "manual_seed",
+    "manual_seed_all",
     "stream",
     "tensorflow_name",
 ]

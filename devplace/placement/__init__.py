@@ -1,0 +1,31 @@
+"""Placing a Caffe2 net's operators on devices, with the copies that this needs."""
+
+from devplace.devices import DEFAULT_FALLBACK
+from devplace.placement.assignment import assign_devices, fall_back, place_fills
+from devplace.placement.hints import clear_hints
+from devplace.placement.insertion import insert_copies
+from devplace.placement.kernels import COPY_OPS
+from devplace.placement.mincut import minimize_copies
+from devplace.placement.pipeline import PASSES, place
+from devplace.placement.removal import remove_copies
+from devplace.placement.report import Explanation, explain
+from devplace.placement.request import Request
+from devplace.placement.verifier import misplaced
+
+__all__ = [
+    "COPY_OPS",
+    "DEFAULT_FALLBACK",
+    "PASSES",
+    "Explanation",
+    "Request",
+    "assign_devices",
+    "clear_hints",
+    "explain",
+    "fall_back",
+    "insert_copies",
+    "minimize_copies",
+    "misplaced",
+    "place",
+    "place_fills",
+    "remove_copies",
+]

@@ -1,0 +1,37 @@
+"""The pass that clears engines and tuning arguments which an operator's device does not have."""
+
+from dataclasses import replace
+
+from devplace.net import Model, Op
+from devplace.placement.kernels import kernels_of
+from devplace.placement.options import device_of, map_model_ops, with_explicit_options
+from devplace.placement.request import Request
+
+_CUDNN_ARGUMENTS = (
+    *("use_cudnn", "use_gpu_engine", "cudnn_exhaustive_search", "cudnn_state", "exhaustive_search", "deterministic"),
+    *("ws_nbytes_limit", "enable_tensor_core", "force_algo", "force_algo_fwd", "force_algo_dgrad", "force_algo_wgrad"),
+)
+_KINDS_THAT_READ = {
+    **dict.fromkeys(_CUDNN_ARGUMENTS, ("cuda", "hip")),
+    **dict.fromkeys(("algo", "convolution_transform_strategy"), ("cpu",)),
+    **dict.fromkeys(("conv_algorithm", "training_mode"), ("ideep",)),
+}
+
+
+def clear_hints(model: Model, request: Request) -> Model:
+    """Drop the engines and tuning arguments that Caffe2 has for other devices than the operator's."""
+    return map_model_ops(with_explicit_options(model), _cleared)
+
+
+def _cleared(op: Op) -> Op:
+    kind = device_of(op).kind
+    if op.type not in kernels_of(kind).kernels:
+        return op  # A user's own operator may read anything.
+    known = kernels_of(kind).engines.get(op.type, ())
+    engine = ",".join(engine for engine in op.engine.split(",") if engine in known)
+    dropped = {argument.name for argument in op.arguments if kind not in _KINDS_THAT_READ.get(argument.name, (kind,))}
+    if op.type == "Do" and any(device_of(inner).kind == "ideep" for net in op.nested_nets for inner in net.walk()):
+        dropped.add("copy_external_blobs")  # It only serves gradients, and fails on an ideep tensor.
+    if engine == op.engine and not dropped:
+        return op
+    return replace(op, engine=engine, arguments=tuple(old for old in op.arguments if old.name not in dropped))

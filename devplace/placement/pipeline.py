@@ -1,0 +1,69 @@
+"""The passes in their usual order."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from devplace.devices import Device
+from devplace.errors import NetError, UsageError, suggestion
+from devplace.net import Model
+from devplace.net.versions import net_effects
+from devplace.placement import assignment, hints, insertion, mincut, removal
+from devplace.placement.request import BlobSpecs, Inputs, Request
+from devplace.registry import Registry
+
+Pass = Callable[[Model, Request], Model]
+
+PASSES: Registry[Pass] = Registry("placement pass", "devplace.placement_passes")
+_ORDER = (
+    removal.remove_copies,
+    assignment.assign_devices,
+    assignment.fall_back,
+    mincut.minimize_copies,
+    assignment.place_fills,
+    hints.clear_hints,
+    insertion.insert_copies,
+)
+for _pass in _ORDER:
+    PASSES.add(_pass.__name__, _pass)
+
+
+def place(
+    model: Model,
+    device: str | Device,
+    fallback: str | Iterable[str] = (),
+    *,
+    inputs: Inputs | None = None,
+    outputs: Sequence[str] = (),
+    minimize_copies: bool = False,
+    specs: BlobSpecs | None = None,
+    passes: Sequence[str | Pass] | None = None,
+) -> Model:
+    """A model that computes the same on `device`. Its inputs and outputs are on the host, under their own names.
+
+    `fallback` adds to and removes from the operators that stay on the CPU. `inputs` names blobs that are fed although
+    the init net fills them, and `outputs` declares more outputs. `minimize_copies` weighs tensors by `specs`, for which
+    `devplace.export.blob_specs` serves. `passes` replaces the usual ones, by name or as functions.
+    """
+    target = Device.parse(device)
+    target.to_option()  # Raises for a device that a Caffe2 net cannot name.
+    request = Request(target, (fallback,) if isinstance(fallback, str) else tuple(fallback), inputs or {}, specs)
+    if passes is None:
+        passes = [step for step in _ORDER if minimize_copies or step is not mincut.minimize_copies]
+    elif minimize_copies:
+        raise UsageError("minimize_copies has no effect when the passes are given. List it among them.")
+    if outputs or inputs:
+        model = _with_boundary(model, request, outputs)
+    for step in passes:
+        model = (PASSES.resolve(step) if isinstance(step, str) else step)(model, request)
+    return model
+
+
+def _with_boundary(model: Model, request: Request, outputs: Sequence[str]) -> Model:
+    # In a placed model, a name may stand for an earlier value than the one that its twin holds at the end.
+    model = removal.remove_copies(model, request)
+    touched = net_effects(model.net)
+    for role, names, known in (("input", request.inputs, touched.reads), ("output", outputs, touched.writes)):
+        for name in set(names).difference(known, model.net.external_inputs, model.net.external_outputs):
+            raise NetError(f"the net has no {role} blob {name!r}.{suggestion(name, known) or ' Check the name.'}")
+    added = (name for name in dict.fromkeys(outputs) if name not in model.net.external_outputs)
+    return replace(model, net=replace(model.net, external_outputs=(*model.net.external_outputs, *added)))
