@@ -63,7 +63,13 @@ def release_pages(array: "Array") -> None:
     while (parent := getattr(owner, "obj" if isinstance(owner, memoryview) else "base", None)) is not None:
         owner = parent
     if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and memoryview(owner).readonly:
-        owner.madvise(mmap.MADV_DONTNEED)
+        import numpy as np
+
+        origin = np.frombuffer(owner, np.uint8).ctypes.data
+        start, end = (address - origin for address in np.lib.array_utils.byte_bounds(array))
+        # The system maps whole blocks around a page that is read, so the blocks on either side go too.
+        start = max(start // _CHUNK_BYTES - 1, 0) * _CHUNK_BYTES
+        owner.madvise(mmap.MADV_DONTNEED, start, max(end - start, 0) + _CHUNK_BYTES)
 
 
 def array_chunks(array: "Array") -> Iterator["Array"]:
