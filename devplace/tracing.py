@@ -36,6 +36,7 @@ class Trace:
 
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
+        self.started_ns = time.time_ns()
         self.events: list[Event] = [self._label("process_name", 0, f"rank {rank}")]
         self._threads: set[int] = set()
         self._collectors: list[Callable[[], None]] = []

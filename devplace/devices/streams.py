@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from devplace.devices.device import CPU, Device
+from devplace.devices.futures import AwaitableFuture
 from devplace.devices.scopes import current_device, device_scope
 from devplace.errors import UsageError
 
@@ -64,9 +65,9 @@ class Stream:
         self._failure: BaseException | None = None
         self._closed = False
 
-    def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+    def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> AwaitableFuture[T]:
         """Queue a call. If it fails, later work still runs, and the future and the next `synchronize` both raise."""
-        future: Future[T] = Future()
+        future: AwaitableFuture[T] = AwaitableFuture()
         self._enqueue(partial(self._perform, future, partial(work, *args, **kwargs), report=True))
         return future
 

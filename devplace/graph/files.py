@@ -37,7 +37,7 @@ def load_onnx(path: PathLike) -> ir.Model:
     except ir.serde.SerdeError as error:
         raise FileError(f"{path} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
     folder = Path(path).resolve().parent
-    for tensor in _tensors(model):
+    for tensor in tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             tensor.base_dir = folder
             _check_external(tensor, folder, path)
@@ -156,7 +156,8 @@ def _field_start(number: int, length: int) -> bytes:
     return bytes([*encoded, length])
 
 
-def _tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
+    """Every initializer and constant, those of subgraphs and functions too."""
     for graph in model.graphs():
         yield from (value.const_value for value in graph.initializers.values() if value.const_value is not None)
     for body in (model.graph, *(function.graph for function in model.functions.values())):

@@ -36,9 +36,7 @@ def load(path: PathLike, init: PathLike | None = None, *, seed: int | Generator 
     that `path` brings. Random fills derive their values from `seed`, or else from the default generator's seed.
     """
     generator = seed if isinstance(seed, Generator) else default_generator() if seed is None else Generator(seed)
-    net_file, init_file = find_nets(Path(path)) if Path(path).is_dir() else (Path(path), None)
-    if init is not None:
-        init_file = find_init_net(Path(init)) if Path(init).is_dir() else Path(init)
+    net_file, init_file, info_file = model_files(path, init)
     net, init_net = _read_net(net_file)
     if init_file is None:
         checks.check_alone(net, net_file)
@@ -47,7 +45,6 @@ def load(path: PathLike, init: PathLike | None = None, *, seed: int | Generator 
         checks.check_pair(net, init_net, net_file, init_file)
     checks.check_filled_size(net, net_file)
     checks.check_filled_size(init_net, init_file or net_file)
-    info_file = find_value_info(net_file.parent)
     return Model(
         net,
         init_net,
@@ -57,6 +54,14 @@ def load(path: PathLike, init: PathLike | None = None, *, seed: int | Generator 
         seed_chosen=seed is not None,
         files=tuple(filter(None, (net_file, init_file, info_file))),
     )
+
+
+def model_files(path: PathLike, init: PathLike | None = None) -> tuple[Path, Path | None, Path | None]:
+    """The net, the weights and the value_info.json that `load` would read."""
+    net_file, init_file = find_nets(Path(path)) if Path(path).is_dir() else (Path(path), None)
+    if init is not None:
+        init_file = find_init_net(Path(init)) if Path(init).is_dir() else Path(init)
+    return net_file, init_file, find_value_info(net_file.parent) if net_file.parent.is_dir() else None
 
 
 def _read_net(path: Path) -> tuple[Net, Net]:

@@ -43,9 +43,7 @@ class DeviceTensor:
         # On the host the value would share the caller's memory.
         array = np.array(array, order="C", copy=True if memory_of(device)[0] == "cpu" else None)
         if array.dtype.kind not in "biuf" or not array.dtype.isnative:
-            raise DataError(
-                f"an array of {array.dtype} cannot be kept on {device}. Convert it to a native number type."
-            )
+            raise DataError(f"an array of {array.dtype} cannot be kept on {device}. Convert it to numbers.")
         try:
             with providers.guard(device), tracing.span("to device", "copy", bytes=array.nbytes):
                 return cls(ort.OrtValue.ortvalue_from_numpy(array, *memory_of(device)), device)

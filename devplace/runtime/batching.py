@@ -1,0 +1,197 @@
+"""Joining many small calls into few large ones."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, TypeVar, overload
+
+from devplace import tracing
+from devplace.devices.futures import AwaitableFuture
+from devplace.errors import UsageError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MAX_BATCH = 64
+MAX_DELAY = 0.001
+MAX_PENDING = 1024
+_IDLE_SECONDS = 0.1
+
+
+def same_shape(item: object) -> Hashable:
+    """The default grouping: arrays by dtype and shape, and everything else together."""
+    return getattr(item, "dtype", None), getattr(item, "shape", None)
+
+
+class _Request(NamedTuple):
+    item: Any
+    future: Future[Any]
+    size: int
+    due: float
+
+
+@dataclass(slots=True)
+class _Group:
+    requests: deque[_Request] = field(default_factory=deque)
+    size: int = 0
+
+
+class Batcher(Generic[Item, Result]):
+    """Takes one item and gives a future, while one thread calls `function` on lists of the waiting items.
+
+    `function` gives one result for each item. Items with equal `key` are joined, until their `size` adds up to
+    `max_batch` or the first has waited `max_delay` seconds. If `function` raises, it is called again on each half of
+    the batch, so that a bad item fails alone. A call blocks only while `max_pending` items are waiting.
+    """
+
+    def __init__(
+        self,
+        function: Callable[[list[Item]], Sequence[Result]],
+        *,
+        max_batch: int = MAX_BATCH,
+        max_delay: float = MAX_DELAY,
+        max_pending: int = MAX_PENDING,
+        key: Callable[[Item], Hashable] = same_shape,
+        size: Callable[[Item], int] | None = None,
+    ) -> None:
+        if max_batch < 1 or max_pending < 1 or not 0 <= max_delay < threading.TIMEOUT_MAX:
+            raise UsageError(
+                f"cannot batch with max_batch={max_batch}, max_pending={max_pending} and max_delay={max_delay}. "
+                "Give sizes of 1 or more, and a finite delay of 0 or more seconds."
+            )
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._key, self._size = function, key, size
+        self._max_batch, self._max_delay, self._max_pending = max_batch, max_delay, max_pending
+        self._groups: dict[Hashable, _Group] = {}
+        self._pending = 0
+        self._lock = threading.Lock()
+        self._has_work = threading.Condition(self._lock)
+        self._has_room = threading.Condition(self._lock)
+        self._worker: threading.Thread | None = None
+        self._closed = False
+        self._attribute = ""
+
+    def __call__(self, item: Item) -> AwaitableFuture[Result]:
+        future: AwaitableFuture[Result] = AwaitableFuture()
+        try:
+            key, size = self._key(item), 1 if self._size is None else self._size(item)
+            hash(key)
+        except Exception as error:
+            future.set_exception(error)
+            return future
+        with self._lock:
+            # A future's callback runs on the worker, which must not wait for itself.
+            while self._is_full() and not self._closed and threading.current_thread() is not self._worker:
+                self._has_room.wait()
+            if self._closed:
+                raise UsageError("the batcher is closed, and takes no more calls. Make a new one.")
+            if (group := self._groups.get(key)) is None:
+                group = self._groups[key] = _Group()
+            group.requests.append(_Request(item, future, size, time.monotonic() + self._max_delay))
+            group.size += size
+            self._pending += 1
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._serve, name="batcher", daemon=False)
+                self._worker.start()
+            elif self._pending == 1 or group.size >= self._max_batch or self._is_full():
+                self._has_work.notify()
+        return future
+
+    def close(self) -> None:
+        """Take no more calls, and wait for those that were taken."""
+        with self._lock:
+            self._closed, worker = True, self._worker
+            self._has_work.notify()
+            self._has_room.notify_all()
+        if worker is not None and worker is not threading.current_thread():
+            worker.join()
+
+    def __enter__(self) -> "Batcher[Item, Result]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._attribute = name
+
+    def __get__(self, instance: object, owner: type | None = None) -> "Batcher[Item, Result]":
+        """As a method, each instance has a batcher of its own."""
+        if instance is None:
+            return self
+        limits: Any = {"max_batch": self._max_batch, "max_delay": self._max_delay, "max_pending": self._max_pending}
+        own = Batcher(self._function.__get__(instance, owner), key=self._key, size=self._size, **limits)
+        kept: Batcher[Item, Result] = vars(instance).setdefault(self._attribute, own)
+        return kept
+
+    def _is_full(self) -> bool:
+        return self._pending >= self._max_pending
+
+    def _serve(self) -> None:
+        while (batch := self._next_batch()) is not None:
+            if batch := [request for request in batch if request.future.set_running_or_notify_cancel()]:
+                self._answer(batch)
+            del batch
+
+    def _next_batch(self) -> list[_Request] | None:
+        with self._lock:
+            while True:
+                if not self._groups and not self._closed:
+                    self._has_work.wait(_IDLE_SECONDS)
+                if not self._groups:
+                    self._worker = None
+                    return None
+                # The longest wait goes first, or a busy shape would starve a rare one.
+                oldest, group = min(self._groups.items(), key=lambda pair: pair[1].requests[0].due)
+                delay = group.requests[0].due - time.monotonic()
+                if delay <= 0 or self._closed or self._is_full():
+                    return self._take(oldest)
+                for key, group in self._groups.items():
+                    if group.size >= self._max_batch:
+                        return self._take(key)
+                self._has_work.wait(delay)
+
+    def _take(self, key: Hashable) -> list[_Request]:
+        group = self._groups[key]
+        batch = [group.requests.popleft()]
+        size = batch[0].size
+        while group.requests and size + group.requests[0].size <= self._max_batch:
+            batch.append(group.requests.popleft())
+            size += batch[-1].size
+        group.size -= size
+        if not group.requests:
+            del self._groups[key]
+        self._pending -= len(batch)
+        self._has_room.notify(len(batch))
+        return batch
+
+    def _answer(self, batch: list[_Request]) -> None:
+        try:
+            with tracing.span("batch", calls=len(batch)):
+                results = list(self._function([request.item for request in batch]))
+            if len(results) != len(batch):
+                raise UsageError(f"the function gave {len(results)} results for {len(batch)} items. Give one for each.")
+        except BaseException as error:
+            if len(batch) == 1:
+                batch[0].future.set_exception(error)
+                return
+        else:
+            for request, result in zip(batch, results, strict=True):
+                request.future.set_result(result)
+            return
+        # Outside the handler, so that no caller's error is chained to another's.
+        self._answer(batch[: len(batch) // 2])
+        self._answer(batch[len(batch) // 2 :])
+
+
+@overload
+def batched(function: Callable[[list[Item]], Sequence[Result]], /, **options: Any) -> Batcher[Item, Result]: ...
+@overload
+def batched(**options: Any) -> Callable[[Callable[[list[Item]], Sequence[Result]]], Batcher[Item, Result]]: ...
+def batched(function: Any = None, /, **options: Any) -> Any:
+    """Turn a function of a list of items into one that takes an item and gives a future. Options are `Batcher`'s."""
+    return functools.partial(Batcher, **options) if function is None else Batcher(function, **options)

@@ -1,0 +1,192 @@
+"""`Executor`: the way to call a model from Python."""
+
+import concurrent.futures
+import os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from devplace import tracing
+from devplace.devices import CPU, Device, Stream, current_device, current_stream
+from devplace.devices.futures import AwaitableFuture
+from devplace.errors import DevplaceError, UsageError
+from devplace.files import PathLike
+from devplace.runtime import batching, providers
+from devplace.runtime.device_tensors import DeviceTensor, Tensor
+from devplace.runtime.disk_cache import DiskCache, is_enabled
+from devplace.runtime.loader import Loader
+from devplace.runtime.memory_cache import SHARED_CACHE, ExecutorCache
+from devplace.runtime.plan import Assignment
+from devplace.runtime.programs import Program, Workspace
+from devplace.runtime.sessions import SessionSettings
+from devplace.runtime.sources import Conversion, InputSpecs, source_of
+from devplace.runtime.variants import Variants
+from devplace.tensors import TensorSpec
+
+if TYPE_CHECKING:
+    import onnx
+
+    from devplace.net import Model
+
+Results = dict[str, Any]
+
+
+class _Call(NamedTuple):
+    program: Program
+    workspace: Workspace
+    feeds: Mapping[str, Any]
+    out: Mapping[str, Tensor] | None
+    keep_on_device: bool
+
+
+class Executor:
+    """A Caffe2 model, an ONNX model or the path of either, ready to run on a device. Any thread may call it.
+
+    `device` defaults to that of the scope, or the CPU; `fallback` keeps operators off it. `init`, `inputs`, `outputs`,
+    `int8` and `rules` are those of `load` and `to_onnx`. `cache` and `disk_cache` turn those caches off, or name others.
+    `submit` joins calls until they have `max_batch` rows or have waited `max_delay` seconds.
+    """
+
+    def __init__(
+        self,
+        model: "Model | onnx.ModelProto | PathLike",
+        device: str | Device | None = None,
+        *,
+        init: PathLike | None = None,
+        inputs: InputSpecs | None = None,
+        outputs: Sequence[str] | None = None,
+        fallback: Iterable[str] = (),
+        int8: str = "exact",
+        rules: Iterable[PathLike] = (),
+        threads: int | None = None,
+        spin: bool = True,
+        cache: ExecutorCache | bool = True,
+        disk_cache: DiskCache | bool = True,
+        max_batch: int = batching.MAX_BATCH,
+        max_delay: float = batching.MAX_DELAY,
+        max_pending: int = batching.MAX_PENDING,
+    ) -> None:
+        self.device = providers.require(device or current_device() or CPU)
+
+        def rows(call: _Call) -> int:
+            return max_batch if _group(call) is None else call.workspace.rows
+
+        self._batcher = batching.Batcher(
+            _answer, max_batch=max_batch, max_delay=max_delay, max_pending=max_pending, key=_group, size=rows
+        )
+        memory = SHARED_CACHE if cache is True else cache or None
+        disk = (DiskCache() if is_enabled() else None) if disk_cache is True else disk_cache or None
+        self._loader = Loader(source_of(model, init), _texts(fallback), memory, disk)
+        conversion = Conversion(dict(inputs or {}), _texts(outputs or ()), int8, _texts(rules))
+        self._variants: Variants | None = Variants(
+            self._loader, conversion, SessionSettings(self.device, threads, spin)
+        )
+        self._on_streams: set[concurrent.futures.Future[Results]] = set()
+
+    @property
+    def inputs(self) -> Mapping[str, TensorSpec]:
+        return self._open().main.session.inputs
+
+    @property
+    def outputs(self) -> Mapping[str, TensorSpec]:
+        return self._open().main.session.outputs
+
+    @property
+    def assignment(self) -> Assignment:
+        """Where each node was planned, and where ONNX Runtime put it."""
+        return self._open().main.session.assignment
+
+    @property
+    def row_dependence(self) -> str:
+        """Why `submit` runs this model call by call; empty where its rows are proved independent."""
+        return self._open().main.facts.row_dependence
+
+    def run(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Tensor] | None = None, keep_on_device: bool = False
+    ) -> Results:
+        """Every output, by name. Inside a stream's scope, the run takes its turn on the stream.
+
+        Inputs are arrays or DeviceTensors. Outputs go into the buffers in `out`; the others are new arrays, or new
+        DeviceTensors with `keep_on_device`.
+        """
+        variants, stream = self._open(), current_stream()
+        if stream is not None:
+            return stream.call(_run, variants, stream, inputs, out, keep_on_device)
+        return _run(variants, None, inputs, out, keep_on_device)
+
+    def submit(
+        self, inputs: Mapping[str, Any], *, out: Mapping[str, Tensor] | None = None, keep_on_device: bool = False
+    ) -> AwaitableFuture[Results]:
+        """A future of what `run` would give, or of its error. Blocks only while the queue is full.
+
+        The arrays are copied at once, and the call is joined with others that are waiting. Inside a stream's scope it
+        is queued on the stream instead, and its inputs are read when its turn comes.
+        """
+        variants, stream = self._open(), current_stream()
+        if stream is not None:
+            given = dict(inputs) if isinstance(inputs, Mapping) else inputs
+            future = stream.submit(_run, variants, stream, given, out, keep_on_device)
+            self._on_streams.add(future)
+            future.add_done_callback(self._on_streams.discard)
+            return future
+        try:
+            program, workspace, feeds = variants.admit(inputs, None)
+        except DevplaceError as error:
+            future = AwaitableFuture()
+            future.set_exception(error)
+            return future
+        feeds = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
+        return self._batcher(_Call(program, workspace, feeds, out, keep_on_device))
+
+    def to_device(self, array: Any) -> DeviceTensor:
+        """A copy of `array` on this executor's device."""
+        return DeviceTensor.from_array(array, self.device)
+
+    def invalidate(self) -> None:
+        """Drop this model from both caches. This executor goes on working."""
+        self._loader.invalidate()
+
+    def close(self) -> None:
+        """Take no more calls, wait for those that were submitted, and let go of the model."""
+        self._variants = None
+        self._batcher.close()
+        concurrent.futures.wait(self._on_streams.copy())
+
+    def __enter__(self) -> "Executor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Executor of {self._loader.source.name!r} on {self.device}>"
+
+    def _open(self) -> Variants:
+        if (variants := self._variants) is None:
+            raise UsageError(f"{self!r} is closed. Make a new one, which the cache makes cheap.")
+        return variants
+
+
+def _run(
+    variants: Variants, stream: Stream | None, inputs: Mapping[str, Any], out: Mapping[str, Tensor] | None, keep: bool
+) -> Results:
+    program, workspace, feeds = variants.admit(inputs, stream)
+    with tracing.span("run"):
+        return program.run(workspace, feeds, out, keep)
+
+
+def _group(call: _Call) -> Hashable:
+    """None for a call that must run alone. Each of those counts as a full batch."""
+    return None if call.out or call.keep_on_device else call.workspace.group
+
+
+def _answer(calls: list[_Call]) -> list[Results]:
+    program, workspace, feeds, out, keep_on_device = calls[0]
+    if len(calls) == 1:
+        return [program.run(workspace, feeds, out, keep_on_device)]
+    return program.run_joined([call.feeds for call in calls], [call.workspace.rows for call in calls])
+
+
+def _texts(given: Iterable[object]) -> tuple[str, ...]:
+    return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given))

@@ -1,0 +1,144 @@
+"""Getting a program for a source: from memory, from disk, or by converting and optimising it."""
+
+import contextlib
+import os
+import threading
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+from devplace import tracing
+from devplace.devices import CPU, backend_of
+from devplace.errors import DevplaceWarning, FileError, RunError
+from devplace.runtime import keys
+from devplace.runtime.disk_cache import MODEL_FILE, DiskCache
+from devplace.runtime.memory_cache import ExecutorCache
+from devplace.runtime.plan import Plan
+from devplace.runtime.programs import Facts, Program
+from devplace.runtime.sessions import Session, SessionSettings
+from devplace.runtime.sources import Conversion, Converted, Source
+
+# About what ONNX Runtime and the plan take for a node.
+_NODE_BYTES = 4096
+_BUILT_IN_BACKENDS = ("cpu", "cuda", "webgpu")
+# Catching warnings changes the state of the whole process.
+_converting = threading.Lock()
+
+
+class Loader:
+    """For one source, as it was when the loader was made."""
+
+    def __init__(
+        self, source: Source, fallback: Sequence[str], memory: ExecutorCache | None, disk: DiskCache | None
+    ) -> None:
+        self.source = source
+        self._fallback = fallback
+        self._memory, self._disk = memory, disk
+        with tracing.span("digest", "cache"):
+            self._digest = source.digest(disk)
+        self._is_fresh = True
+        self._keys: set[tuple[str, str]] = set()
+
+    def load(self, conversion: Conversion, settings: SessionSettings) -> Program:
+        backend = backend_of(settings.device)
+        placement = (settings.device, self._fallback, backend.provider, backend.provider_options)
+        rules = [keys.file_digest(Path(path), None) for path in conversion.rules]
+        options = (conversion.inputs, conversion.outputs, conversion.int8, rules)
+        disk_key = keys.digest(self._digest, options, placement, keys.environment())
+        # A session's threads do not survive a fork, and it profiles only for the trace that it was opened in.
+        trace = tracing.active()
+        memory_key = keys.digest(disk_key, settings, os.getpid(), trace and trace.started_ns)
+        self._keys.add((memory_key, disk_key))
+
+        def load_anew() -> Program:
+            return self._from_disk(disk_key, settings) or self._build(disk_key, conversion, settings)
+
+        # The caller may destroy a CUDA stream, so a session that launches on one must not outlive the executor.
+        memory = self._memory if settings.cuda_stream is None else None
+        try:
+            program = load_anew() if memory is None else memory.get(memory_key, load_anew)
+        finally:
+            self._is_fresh = False
+        for message in program.facts.warnings:
+            warnings.warn(message, DevplaceWarning, stacklevel=3)
+        program.session.warn_of_surprises()
+        return program
+
+    def invalidate(self) -> None:
+        for memory_key, disk_key in list(self._keys):
+            if self._memory is not None:
+                self._memory.invalidate(memory_key)
+            if self._disk is not None:
+                self._disk.invalidate(disk_key)
+
+    def _from_disk(self, key: str, settings: SessionSettings) -> Program | None:
+        if self._disk is None:
+            return None
+        with tracing.span("check disk cache", "cache"):
+            found = self._disk.find(key)
+        if found is None:
+            tracing.instant("disk cache miss", "cache")
+            return None
+        path, details = found
+        try:
+            session = Session(path, Plan.from_json(details["plan"]), settings, optimized=settings.device == CPU)
+        except RunError:
+            self._disk.invalidate(key)
+            return None
+        tracing.instant("disk cache hit", "cache")
+        return Program(session, Facts(*details["facts"]))
+
+    def _build(self, key: str, conversion: Conversion, settings: SessionSettings) -> Program:
+        from devplace.graph.files import save_onnx
+        from devplace.runtime.preparation import prepare, serialized
+
+        with tracing.span("convert"):
+            converted, messages = self._convert(conversion)
+            model, plan = prepare(converted.model, settings.device, self._fallback)
+            facts = _facts(converted, plan, messages)
+        is_storable = converted.storable and settings.device.kind in _BUILT_IN_BACKENDS
+        disk = self._disk if is_storable else None
+        with disk.scratch() if disk else contextlib.nullcontext() as scratch:
+            session = None
+            if scratch is not None:
+                with contextlib.suppress(RunError, FileError):  # The disk may be full.
+                    if settings.device == CPU:
+                        with serialized(model) as content:
+                            session = Session(content, plan, settings, save_optimized=scratch / MODEL_FILE)
+                    else:
+                        # An optimised model has lost its pins, so it is the pinned one that is kept.
+                        save_onnx(model, scratch / MODEL_FILE)
+                        session = Session(scratch / MODEL_FILE, plan, settings)
+            is_saved = session is not None
+            if session is None:
+                with serialized(model) as content:
+                    session = Session(content, plan, settings)
+            # Weights are views of their files, and have only now been read.
+            if (self.source.is_file or not self._is_fresh) and self.source.digest(self._disk) != self._digest:
+                raise FileError(f"{self.source.name} has changed since it was opened. Make a new Executor.")
+            if disk and scratch and is_saved:
+                about = {"model": self.source.name, "device": str(settings.device)}
+                with tracing.span("write disk cache", "cache"):
+                    disk.store(key, scratch, about, {"plan": plan.to_json(), "facts": facts})
+        return Program(session, facts)
+
+    def _convert(self, conversion: Conversion) -> tuple[Converted, list[str]]:
+        """With the warnings, which those who get the model from a cache must hear too."""
+        with _converting, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", DevplaceWarning)
+            converted = self.source.convert(conversion)
+        for other in caught:
+            if not issubclass(other.category, DevplaceWarning):
+                warnings.warn_explicit(other.message, other.category, other.filename, other.lineno)
+        ours = (str(warning.message) for warning in caught if issubclass(warning.category, DevplaceWarning))
+        return converted, list(dict.fromkeys(ours))
+
+
+def _facts(converted: Converted, plan: Plan, messages: list[str]) -> Facts:
+    from devplace.graph.files import tensors
+    from devplace.runtime.rows import draws_random_numbers, row_dependence
+
+    model = converted.model
+    nbytes = sum(tensor.nbytes for tensor in tensors(model)) + _NODE_BYTES * (len(plan.nodes) + 1)
+    shareable = not any(map(draws_random_numbers, model.graph.all_nodes()))
+    return Facts(row_dependence(model), nbytes, shareable, converted.readable, converted.weights, messages)

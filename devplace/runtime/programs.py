@@ -1,0 +1,148 @@
+"""A loaded model, with what it has learnt about each shape of input that it has seen."""
+
+import threading
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from devplace.data import conform
+from devplace.devices import CPU
+from devplace.errors import DataError, RunError, suggestion
+from devplace.runtime.bindings import Binding
+from devplace.runtime.device_tensors import DeviceTensor, Tensor
+from devplace.runtime.sessions import Session
+from devplace.tensors import Array
+
+_MAX_WORKSPACES = 256
+
+
+class Facts(NamedTuple):
+    """What was found out when the model was prepared, as plain JSON data."""
+
+    row_dependence: str
+    """Why calls cannot be joined; empty if they can."""
+    nbytes: int
+    shareable: bool
+    """False for a model that draws random numbers: its session has a state."""
+    readable: Sequence[str]
+    weights: Sequence[str]
+    warnings: Sequence[str]
+
+
+@dataclass(slots=True)
+class Workspace:
+    """For inputs of one type and shape, which were checked once."""
+
+    is_exact: bool
+    """They need no conversion."""
+    on_host: bool
+    rows: int
+    group: Hashable | None
+    """Calls of one group can be joined. None for a call that must run alone."""
+    idle_bindings: list[Binding] = field(default_factory=list)
+
+
+class Program:
+    def __init__(self, session: Session, facts: Facts) -> None:
+        self.session = session
+        self.facts = facts
+        self._workspaces: dict[Hashable, Workspace] = {}
+        self._lock = threading.Lock()
+
+    def admit(self, inputs: Mapping[str, Any]) -> tuple[Workspace, Mapping[str, Any]]:
+        """The inputs as the model takes them, or a DataError. Those of a known shape are not checked again."""
+        try:
+            signature: Hashable = tuple([(name, type(x), x.dtype, x.shape) for name, x in inputs.items()])
+            workspace = self._workspaces.get(signature)
+        except (AttributeError, TypeError):
+            signature = workspace = None
+        if workspace is not None and workspace.is_exact:
+            return workspace, inputs
+        feeds = self._conform(inputs)
+        if workspace is None:
+            workspace = self._workspace(inputs, feeds, is_known=signature is not None)
+            with self._lock:
+                if len(self._workspaces) >= _MAX_WORKSPACES:
+                    del self._workspaces[next(iter(self._workspaces))]
+                if signature is not None:
+                    self._workspaces[signature] = workspace
+        return workspace, feeds
+
+    def run(
+        self, workspace: Workspace, feeds: Mapping[str, Any], out: Mapping[str, Tensor] | None, keep_on_device: bool
+    ) -> dict[str, Any]:
+        session = self.session
+        if workspace.on_host and not out and not keep_on_device:
+            return session.run(feeds)
+        out = out or {}
+        _refuse_overlap(feeds, out)
+        feeds = {name: x if isinstance(x, DeviceTensor) else np.require(x, None, "CA") for name, x in feeds.items()}
+        try:
+            binding = workspace.idle_bindings.pop()
+        except IndexError:
+            binding = session.bind()
+        try:
+            targets = dict.fromkeys(session.outputs, session.device if keep_on_device else CPU)
+            made = {**binding.bind(feeds, {**targets, **out}).run(), **out}
+        finally:
+            binding.clear()
+            workspace.idle_bindings.append(binding)
+        return {name: made[name] for name in session.outputs}
+
+    def run_joined(self, calls: Sequence[Mapping[str, Array]], rows: Sequence[int]) -> list[dict[str, Array]]:
+        """One run for calls of one group, which have so many rows each."""
+        joined = self.session.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
+        ends = np.cumsum(rows).tolist()
+        for name, array in joined.items():
+            if array.shape[:1] != (ends[-1],):
+                raise RunError(f"the output {name!r} has the shape {array.shape} for {ends[-1]} rows. Run calls alone.")
+        # Copies, so that a result holds neither the whole batch's memory nor other callers' answers.
+        return [
+            {name: array[end - count : end].copy() for name, array in joined.items()}
+            for count, end in zip(rows, ends, strict=True)
+        ]
+
+    def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        specs = self.session.inputs
+        if not isinstance(inputs, Mapping):
+            example = ", ".join(f"{name!r}: array" for name in specs)
+            raise DataError(f"cannot run on a {type(inputs).__name__}. Give the inputs by name: {{{example}}}.")
+        takes = ", ".join(f"{name!r} as {spec}" for name, spec in specs.items()) or "no input"
+        for name in inputs:
+            if name not in specs and name not in self.facts.readable:
+                raise DataError(f"the model has no input {name!r}.{suggestion(str(name), specs)} It takes {takes}.")
+            if name not in specs and name in self.facts.weights:
+                raise DataError(f"{name!r} is a weight of the model, which takes {takes}. Name it as an input.")
+        if missing := [name for name in specs if name not in inputs]:
+            raise DataError(f"the input {missing[0]!r} is missing. The model takes {takes}.")
+        return {
+            name: inputs[name] if isinstance(inputs[name], DeviceTensor) else conform(name, inputs[name], spec)
+            for name, spec in specs.items()
+        }
+
+    def _workspace(self, inputs: Mapping[str, Any], feeds: Mapping[str, Tensor], is_known: bool) -> Workspace:
+        is_exact = is_known and type(inputs) is dict and len(inputs) == len(feeds)
+        is_exact = is_exact and all(
+            (type(x), x.dtype, x.shape) == (type(inputs[name]), inputs[name].dtype, inputs[name].shape)
+            for name, x in feeds.items()
+        )
+        on_host = not any(isinstance(x, DeviceTensor) for x in feeds.values())
+        lengths = {x.shape[0] if x.shape else 0 for x in feeds.values()}
+        if self.facts.row_dependence or not on_host or len(lengths) != 1 or 0 in lengths:
+            return Workspace(is_exact, on_host, 1, None)
+        return Workspace(is_exact, on_host, lengths.pop(), (id(self), *(x.shape[1:] for x in feeds.values())))
+
+
+def _refuse_overlap(feeds: Mapping[str, Tensor], out: Mapping[str, Tensor]) -> None:
+    """ONNX Runtime would overwrite the memory while it still had to read it."""
+    for name, buffer in out.items():
+        if not isinstance(buffer, np.ndarray | DeviceTensor):
+            raise DataError(f"the buffer for {name!r} is a {type(buffer).__name__}. Give an array or a DeviceTensor.")
+    pairs = [*((output, feed) for output in out.items() for feed in feeds.items()), *combinations(out.items(), 2)]
+    for (name, first), (other, second) in pairs:
+        both_arrays = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
+        if first is second or (both_arrays and np.may_share_memory(first, second)):
+            raise DataError(f"the buffer for the output {name!r} overlaps {other!r}. Give it memory of its own.")

@@ -1,0 +1,255 @@
+"""What an Executor can be given: a Caffe2 model, an ONNX model, or the path of either.
+
+Finding a source's digest imports onnx only where the caller has done so already.
+"""
+
+import contextlib
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from devplace.devices.generators import default_generator
+from devplace.errors import ConversionError, FileError, GraphError, UsageError, suggestion
+from devplace.files import PathLike
+from devplace.runtime.disk_cache import DiskCache
+from devplace.runtime.keys import digest, file_digest
+
+if TYPE_CHECKING:
+    import onnx
+    import onnx_ir as ir
+
+    from devplace.net import Model
+
+InputSpecs = Mapping[str, tuple[Any, Sequence[int | str | None] | None]]
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """The options of `to_onnx`."""
+
+    inputs: InputSpecs = field(default_factory=dict)
+    outputs: Sequence[str] = ()
+    int8: str = "exact"
+    rules: Sequence[str] = ()
+
+
+class Converted(NamedTuple):
+    model: "ir.Model"
+    """The caller's to change."""
+    readable: list[str]
+    """The blobs that the source reads from outside, whether or not the outputs need them."""
+    weights: list[str]
+    """Those among them that have a value of their own, which an input can replace."""
+    storable: bool = True
+    """False where the digest does not tell another process all that went into the model."""
+
+
+class UnknownInputs(ConversionError):
+    """The net does not tell the types or ranks of its inputs, but arrays for them will."""
+
+    readable: Sequence[str] = ()
+
+
+class Source(ABC):
+    name: str
+    is_caffe2 = False
+    """A Caffe2 net has no signature of its own, and can be converted again for inputs of other ranks."""
+    is_file = False
+
+    @abstractmethod
+    def digest(self, disk: DiskCache | None) -> str:
+        """Of the content as it is now."""
+
+    @abstractmethod
+    def convert(self, conversion: Conversion) -> Converted: ...
+
+
+def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> Source:
+    is_path = isinstance(model, str | os.PathLike)
+    if isinstance(model, str | os.PathLike) and not is_onnx_file(Path(model)):
+        return _NetFiles(Path(model), None if init is None else Path(init))
+    if init is not None:
+        subject = f"{model} is an ONNX model" if is_path else "the model is loaded already"
+        raise UsageError(f"{subject}, and has its own weights. Leave the init net out.")
+    if isinstance(model, str | os.PathLike):
+        return _OnnxFile(Path(model))
+    from devplace.net import Model
+
+    if isinstance(model, Model):
+        return _Net(model)
+    import onnx
+
+    if isinstance(model, onnx.ModelProto):
+        return _Proto(model)
+    raise UsageError(f"cannot run a {type(model).__name__}. Give a devplace.Model, an onnx.ModelProto or a path.")
+
+
+def is_onnx_file(path: Path) -> bool:
+    """By name, or by content: an ONNX model starts with its version number, where a Caffe2 net has its name."""
+    with contextlib.suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix.lower() == ".onnx" or file.read(1) == b"\x08"
+    return False
+
+
+class _Net(Source):
+    is_caffe2 = True
+
+    def __init__(self, model: "Model") -> None:
+        self._model = model
+        self.name = model.source or model.net.name or "the net"
+
+    def digest(self, disk: DiskCache | None) -> str:
+        return digest("net", self._model.net, self._model.init, self._model.value_info, self._model.seed)
+
+    def convert(self, conversion: Conversion) -> Converted:
+        from devplace.export import export, infer_signature
+        from devplace.export.rules import find_rule
+        from devplace.net.readers import reader_outputs
+        from devplace.net.versions import Dataflow
+
+        model, outputs = self._model, conversion.outputs or None
+        readable = [*Dataflow(model.net.ops).free(), *reader_outputs(model.net), *model.net.external_inputs]
+        filled = set(Dataflow(model.init.ops).written)
+        try:
+            infer_signature(model, conversion.inputs, outputs)
+        except ConversionError as error:
+            unknown = UnknownInputs(*error.problems)
+            unknown.readable = readable
+            raise unknown from None
+        exported = export(model, conversion.inputs, outputs, int8=conversion.int8, rules=conversion.rules)
+        used_rules = map(find_rule, {op.type for net in (model.net, model.init) for op in net.walk()})
+        has_plugins = any(rule is not None and rule.family == "user" for rule in used_rules)
+        weights = [blob for blob in readable if blob in filled]
+        return Converted(exported.model, readable, weights, not (has_plugins or model.has_unseeded_fills))
+
+
+class _NetFiles(Source):
+    is_caffe2 = is_file = True
+
+    def __init__(self, path: Path, init: Path | None) -> None:
+        self.name = str(path)
+        self._path, self._init = path, init
+        self._seed = default_generator().initial_seed
+
+    def digest(self, disk: DiskCache | None) -> str:
+        from devplace.net.loading import model_files
+
+        files = model_files(self._path, self._init)
+        if not all(path is None or path.is_file() or not path.exists() for path in files):
+            raise FileError(f"{self.name} must be a plain file, and so must its weights. Save it, or load it first.")
+        return digest("files", [path and (path.suffix, file_digest(path, disk)) for path in files], self._seed)
+
+    def convert(self, conversion: Conversion) -> Converted:
+        from devplace.net import load
+
+        return _Net(replace(load(self._path, self._init), seed=self._seed)).convert(conversion)
+
+
+class _Proto(Source):
+    def __init__(self, proto: "onnx.ModelProto") -> None:
+        self._proto = proto
+        self.name = proto.graph.name or "the model"
+
+    def digest(self, disk: DiskCache | None) -> str:
+        # In pieces, which takes less memory and works past protobuf's 2 GB.
+        return digest("proto", _message_digests(self._proto))
+
+    def convert(self, conversion: Conversion) -> Converted:
+        import onnx_ir as ir
+
+        try:
+            model = ir.from_proto(self._proto)
+        except ir.serde.SerdeError as error:
+            raise GraphError(f"{self.name} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+        if _external_files(model):
+            raise UsageError(
+                f"{self.name} keeps its weights in other files. Give its path, or load them with onnx.load."
+            )
+        return _select(model, conversion)
+
+
+class _OnnxFile(Source):
+    is_file = True
+
+    def __init__(self, path: Path) -> None:
+        self.name = str(path)
+        self._path = path.resolve()
+        self._locations: dict[str, list[str]] = {}
+
+    def digest(self, disk: DiskCache | None) -> str:
+        own = file_digest(self._path, disk)
+        if own not in self._locations:
+            identity = digest("external data", own)
+            noted = disk.recall(identity) if disk else None
+            self._locations[own] = _external_files(self._load()) if noted is None else json.loads(noted)
+            if disk and noted is None and file_digest(self._path, disk) == own:
+                disk.note(identity, json.dumps(self._locations[own]))
+        files = [self._path.parent / location for location in self._locations[own]]
+        if not all(path.is_file() for path in files):
+            self._load()  # It says which weight is missing.
+        return digest("onnx", own, [file_digest(path, disk) for path in files])
+
+    def convert(self, conversion: Conversion) -> Converted:
+        return _select(self._load(), conversion)
+
+    def _load(self) -> "ir.Model":
+        from devplace.graph.files import load_onnx
+
+        return load_onnx(self._path)
+
+
+def _message_digests(message: Any) -> list[object]:
+    parts: list[object] = []
+    for descriptor, value in message.ListFields():
+        if descriptor.name == "graph":
+            parts += ["graph", _message_digests(value)]
+        elif descriptor.message_type is None:
+            parts += [descriptor.name, str(value)]
+        else:
+            parts += [descriptor.name, [digest(item.SerializeToString(deterministic=True)) for item in value]]
+    return parts
+
+
+def _external_files(model: "ir.Model") -> list[str]:
+    import onnx_ir as ir
+
+    from devplace.graph.files import tensors
+
+    return sorted({str(tensor.location) for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor)})
+
+
+def _select(model: "ir.Model", conversion: Conversion) -> Converted:
+    """The part of an ONNX model that the outputs need. An input with a default keeps it unless it is named."""
+    from onnx_ir.passes.common import RemoveUnusedNodesPass
+
+    from devplace.runtime.preparation import infer_shapes
+
+    graph = model.graph
+    readable = [value.name or "" for value in graph.inputs]
+    weights = [name for name in readable if name in graph.initializers]
+    if conversion.rules or any(name not in weights for name in conversion.inputs):
+        raise UsageError("an ONNX model declares its own inputs and needs no rules. Leave --input and --rules out.")
+    for name in conversion.inputs:
+        graph.initializers.pop(name).const_value = None
+    if conversion.outputs:
+        values = {value.name or "": value for value in (*graph.inputs, *(v for node in graph for v in node.outputs))}
+        for name in conversion.outputs:
+            if name not in values:
+                raise GraphError(f"the output {name!r} is not a value of the model.{suggestion(name, values)}")
+        if any(values[name].type is None for name in conversion.outputs):
+            infer_shapes(model)
+        graph.outputs.clear()
+        graph.outputs.extend(values[name] for name in dict.fromkeys(conversion.outputs))
+        RemoveUnusedNodesPass()(model)
+    # As plain weights, those with defaults can be folded and laid out ahead of time.
+    needed = [value for value in graph.inputs if not conversion.outputs or value.uses() or value.is_graph_output()]
+    graph.inputs.clear()
+    graph.inputs.extend(value for value in needed if value.name not in graph.initializers)
+    model.ir_version = max(model.ir_version, 4)
+    return Converted(model, readable, weights)
