@@ -2,8 +2,26 @@
 
 from devplace.editing import initializers
 from devplace.editing.builder import NetBuilder
+from devplace.editing.comparing import Difference, diff
+from devplace.editing.deploying import strip_training
 from devplace.editing.editor import Editor
 from devplace.editing.folding import fold_batch_norm
+from devplace.editing.joining import join
+from devplace.editing.replicas import take_replica
 from devplace.editing.sequence import Node
+from devplace.editing.transfer import freeze, new_head
 
-__all__ = ["Editor", "NetBuilder", "Node", "fold_batch_norm", "initializers"]
+__all__ = [
+    "Difference",
+    "Editor",
+    "NetBuilder",
+    "Node",
+    "diff",
+    "fold_batch_norm",
+    "freeze",
+    "initializers",
+    "join",
+    "new_head",
+    "strip_training",
+    "take_replica",
+]

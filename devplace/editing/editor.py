@@ -153,17 +153,21 @@ class Editor(NetView):
         for blob in blobs:
             draft.require_blob(blob)
         reads = [value for node in draft.ops if node in needed for value in draft.ops.read_by(node)]
-        last = {value.blob: value for value in (*reads, *map(draft.ops.value, draft.outputs))}
-        last |= {value.blob: value for value in reads if value.blob in draft.outputs}
+        last = {value.blob: value for value in (*map(draft.ops.value, draft.outputs), *reads)}
         for blob in blobs:
             if blob not in last:
                 raise NetError(f"the outputs do not depend on {blob!r}, so it cannot be their input. Check the order.")
         return [last[blob] for blob in blobs]
 
     def _spec_of(self, value: Value) -> TensorSpec | None:
-        if value.writer is None and value.blob in self._draft.inputs:
+        dtype, shape = self._given_inputs.get(value.blob, (None, None))
+        if dtype is not None:
+            return TensorSpec(np.dtype(dtype), shape)
+        if shape is None and value.writer is None and self.is_input(value.blob):
             return None
         spec = self.spec(value.blob, next(iter(self._draft.ops.readers(value)), None))
+        if shape is not None:
+            return TensorSpec(spec.dtype if spec else np.dtype(np.float32), shape)
         return spec if spec is not None and spec.shape is not None else None
 
     def _refuse_mixed_values(self, fed: Sequence[Value], kept: set[Node]) -> None:

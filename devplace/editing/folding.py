@@ -19,14 +19,14 @@ NORMS = ("SpatialBN", "AffineChannel")
 class _Channels(NamedTuple):
     """Where a convolution's result has its channels."""
 
-    count: int
+    size: int
     rank: int
     last: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
         ones = (1,) * (self.rank - 2)
-        return (1, *ones, self.count) if self.last else (1, self.count, *ones)
+        return (1, *ones, self.size) if self.last else (1, self.size, *ones)
 
 
 class _Step(NamedTuple):
@@ -85,7 +85,7 @@ def _step(editor: Editor, node: Node, x: str, channels: _Channels) -> _Step | No
     if node.inputs[0] != x and (node.type in NORMS or node.args.get("broadcast")):
         return None
     arrays = [editor.weights[blob] for blob in others]
-    if any(array.size != channels.count or array.dtype.kind != "f" for array in arrays):
+    if any(array.size != channels.size or array.dtype.kind != "f" for array in arrays):
         return None
     values = [array.astype(np.float64).reshape(-1) for array in arrays]
     if node.type not in NORMS:
@@ -145,7 +145,7 @@ def _scale_filters(conv: Node, filters: Array, scale: Array) -> Array:
     groups = conv.args.get("group", 1)
     per_filter = np.repeat(scale.reshape(groups, -1), len(filters) // groups, axis=0)
     window = range(1, filters.ndim - 1) if _is_channels_last(conv) else range(2, filters.ndim)
-    return filters * np.expand_dims(per_filter, tuple(window))
+    return np.asarray(filters * np.expand_dims(per_filter, tuple(window)))
 
 
 def _store(editor: Editor, conv: Node, old: str | None, stem: str, array: Array) -> str:

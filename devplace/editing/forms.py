@@ -1,4 +1,4 @@
-"""Caffe2's own check of an operator: how many inputs and outputs it has, and which of them share a blob."""
+"""Caffe2's own check of an operator: its counts of inputs and outputs, in-place writes and required arguments."""
 
 import json
 from functools import cache
@@ -18,13 +18,15 @@ def form_fault(op: Op) -> str | None:
         if count < fewest or (most is not None and count > most):
             wanted = f"{fewest} or more" if most is None else fewest if fewest == most else f"{fewest} to {most}"
             return f"{op.type} takes {wanted} {side}, not {count}"
+    if missing := [name for name in form.get("arguments", []) if name not in op.args]:
+        return f"{op.type} needs the argument {missing[0]!r}"
     required = form.get("must_share", [])
     for read, written in required:
         if read < len(op.inputs) and written < len(op.outputs) and op.inputs[read] != op.outputs[written]:
             return f"{op.type} must write its output {written} over its input {op.inputs[read]!r}"
-    for read, written in shared_pairs(op):
-        probed = max(read, written) < _table()["probed"]
-        if probed and [read, written] not in required and [read, written] not in form.get("may_share", []):
+    allowed = form.get("may_share", [])
+    for read, written in shared_pairs(op) if allowed != "any" else ():
+        if max(read, written) < _table()["probed"] and [read, written] not in required + allowed:
             return f"{op.type} cannot write its output {written} over its input {op.inputs[read]!r}"
     return None
 

@@ -14,7 +14,17 @@ from devplace.tensors import Array, Dim, TensorSpec
 InputSpecs = Mapping[str, tuple[str | None, tuple[Dim, ...]]]
 
 # After the first, the outputs of these serve only their gradients.
-_ONE_RESULT = {"Concat", "DepthConcat", "Dropout", "InstanceNorm", "LRN", "LayerNorm", "Reshape", "SpatialBN"}
+_ONE_RESULT = {
+    "Concat",
+    "DepthConcat",
+    "Dropout",
+    "GroupNorm",
+    "InstanceNorm",
+    "LRN",
+    "LayerNorm",
+    "Reshape",
+    "SpatialBN",
+}
 
 
 class NetView:
@@ -86,11 +96,10 @@ class NetView:
     def only_consumer(self, node: Node) -> Node | None:
         """The one operator that reads the first output of `node`, if none of its results goes anywhere else."""
         draft = self._draft
-        draft.require_node(node)
-        first, *others = draft.ops.written_by(node) or [None]
-        if first is None or draft.ops.reader_count(first) != 1 or draft.is_output(first):
+        results = draft.ops.written_by(self._own(node))
+        if not results or draft.ops.reader_count(results[0]) != 1 or draft.is_output(results[0]):
             return None
-        return None if any(value and draft.is_used(value) for value in others) else draft.ops.readers(first)[0]
+        return None if any(map(draft.is_used, results[1:])) else draft.ops.readers(results[0])[0]
 
     def ancestors(self, blob: str) -> list[Node]:
         """The operators on which the last value of `blob` depends, in order."""

@@ -73,7 +73,7 @@ class Weights(Mapping[str, Array]):
                 remedy = "Give values of its kind." if resize else "Give values that fit, or pass resize=True."
                 raise NetError(f"the weight {name!r} is {old}, and cannot become {new}. {remedy}")
             ops = self._refill(name, value, old)
-        self._append(ops, writer and writer.op.device_option)
+        self._append(ops, writer.op.device_option if writer else None)
         draft.journal.drop(draft.inputs, name)
         draft.journal.drop(draft.specs, name)
 

@@ -14,22 +14,30 @@ from caffe2.proto import caffe2_pb2
 from caffe2.python import core, dyndep, workspace
 
 PROBED = 8
-UNBOUNDED = 2**31 - 1
+MANY = 1000
 # The schema check comes first. No operator exists for this device, so none is ever created.
-NOWHERE = core.DeviceOption(caffe2_pb2.PROTO_FPGA)
+NOWHERE = core.DeviceOption(caffe2_pb2.PROTO_OPENCL)
 
 
-def passes(type_, input_count, output_count, shared):
+def passes(type_, args, input_count, output_count, shared):
     inputs = [f"absent_{index}" for index in range(input_count)]
     outputs = [f"output_{index}" for index in range(output_count)]
     for read, written in shared:
         if read < input_count and written < output_count:
             outputs[written] = inputs[read]
     try:
-        workspace.RunOperatorOnce(core.CreateOperator(type_, inputs, outputs, device_option=NOWHERE))
+        workspace.RunOperatorOnce(
+            core.CreateOperator(type_, inputs, outputs, device_option=NOWHERE, **dict.fromkeys(args, 1))
+        )
     except RuntimeError as error:
         return "did not pass schema checking" not in str(error)
     return True
+
+
+def span(is_allowed, fewest, most):
+    """The fewest and the most, or None for no limit. Some schemas hide both in a function."""
+    allowed = [count for count in range(fewest, min(most, MANY) + 1) if is_allowed(count)] or [fewest, MANY]
+    return [allowed[0], None if allowed[-1] > MANY // 2 else allowed[-1]]
 
 
 def form(type_, schema):
@@ -44,16 +52,19 @@ def form(type_, schema):
         and schema.num_inputs_outputs_allowed(ins, outs)
         and schema.CalculateOutput(ins) in (-1, outs)
     ]
+    args = [argument.name for argument in schema.args if argument.required]
     allowed = []
     for read, written in itertools.product(reads, writes):
         fitting = next((count for count in counts if count[0] > read and count[1] > written), None)
-        if fitting and (read, written) not in required and passes(type_, *fitting, [*required, (read, written)]):
+        is_free = all(written != taken for _, taken in required)
+        if fitting and is_free and passes(type_, args, *fitting, [*required, (read, written)]):
             allowed.append((read, written))
     found = {
-        "inputs": [schema.min_input, None if schema.max_input == UNBOUNDED else schema.max_input],
-        "outputs": [schema.min_output, None if schema.max_output == UNBOUNDED else schema.max_output],
-        "may_share": allowed,
+        "inputs": span(schema.num_inputs_allowed, schema.min_input, schema.max_input),
+        "outputs": span(schema.num_outputs_allowed, schema.min_output, schema.max_output),
+        "may_share": "any" if len(allowed) == len(reads) * len(writes) > 1 else allowed,
         "must_share": required,
+        "arguments": args,
     }
     return {key: value for key, value in found.items() if value}
 

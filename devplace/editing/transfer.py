@@ -1,0 +1,166 @@
+"""Getting a trained net ready to learn another task: a new head, and a frozen trunk."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from devplace.devices.generators import Generator
+from devplace.editing.deploying import in_test_mode
+from devplace.editing.editor import Editor
+from devplace.editing.losses import is_backward
+from devplace.editing.sequence import Node
+from devplace.errors import NetError, UsageError
+from devplace.net import Model, Op
+from devplace.tensors import Array
+
+_LAYERS = ("FC", "Conv", "Conv1D", "Conv2D", "Conv3D")
+# These work on any number of classes.
+_ANY_WIDTH = {
+    *("Accuracy", "AveragedLoss", "LabelCrossEntropy", "SoftmaxWithLoss"),
+    *("AveragePool", "AveragePool2D", "MaxPool", "MaxPool2D"),
+    *("Copy", "Dropout", "Flatten", "Log", "Relu", "Scale", "Sigmoid", "Softmax", "Squeeze", "StopGradient", "Tanh"),
+}
+
+
+def new_head(model: Model, classes: int, *, after: str | None = None) -> Model:
+    """A classifier for `classes` classes, whose last layer has new random weights, drawn from the model's seed.
+
+    By default the last FC or Conv before the first output changes its width, and every blob keeps its name. With
+    `after`, all that follows that blob makes way for an FC and a Softmax, which write `logits` and `prob`; a feature
+    map whose size is free is averaged first.
+    """
+    if classes < 1:
+        raise UsageError(f"a head cannot have {classes} classes. Give a positive number.")
+    _refuse_training_net(model, "put a new head on")
+    editor = Editor(model)
+    if after is None:
+        _widen(editor, _last_layer(editor), classes, model.seed)
+    else:
+        _add_classifier(editor, after, classes, model.seed)
+    return editor.model()
+
+
+def freeze(model: Model, up_to: str) -> Model:
+    """Keep training from changing anything on which the blob `up_to` depends.
+
+    A StopGradient goes on every value that leaves that trunk, skip connections and shared weights included, and the
+    trunk's batch norm and dropout go into test mode. The net computes what it did in test mode.
+    """
+    _refuse_training_net(model, "freeze")
+    editor = Editor(model)
+    trunk = editor.ancestors(up_to)
+    if not trunk:
+        raise NetError(f"nothing comes before {up_to!r}, so there is nothing to freeze. Name a later blob.")
+    frozen = set(trunk)
+    for node in trunk:
+        if node.type != "StopGradient" and (deployed := in_test_mode(node.op)) != node.op:
+            frozen.remove(node)
+            frozen.update(editor.replace(node, deployed))
+    for node in editor:
+        if node not in frozen:
+            continue
+        for blob in node.inputs:
+            if blob in editor.weights and editor.producer(blob, at=node) is None and not editor.is_input(blob):
+                _stop_gradient(editor, blob, editor.consumers(blob, at=node), frozen)
+        for index, blob in enumerate(node.outputs if node.type != "StopGradient" else ()):
+            readers = node.consumers(index)
+            if editor.producer(blob) is node and frozen.isdisjoint(readers) and (readers or blob == up_to):
+                if [reader.type for reader in readers] != ["StopGradient"]:
+                    editor.insert_after(node, Op.make("StopGradient", blob, blob))
+            else:
+                _stop_gradient(editor, blob, readers, frozen)
+    return editor.model()
+
+
+def _stop_gradient(editor: Editor, blob: str, readers: list[Node], frozen: set[Node]) -> None:
+    for reader in readers:
+        if reader not in frozen and reader.type != "StopGradient":
+            # One that works in place, or holds nets, must go on seeing the blob under its own name.
+            keeps_name = blob in reader.outputs or bool(reader.op.nested_nets)
+            stopped = blob if keeps_name else editor.fresh_name(f"{blob}_frozen")
+            editor.insert_before(reader, Op.make("StopGradient", blob, stopped))
+
+
+def _refuse_training_net(model: Model, verb: str) -> None:
+    if op := next(filter(is_backward, model.net.ops), None):
+        raise NetError(
+            f"cannot {verb} a net that has its own backward pass: {op} is part of one. "
+            "Strip the training parts first (--strip-training)."
+        )
+
+
+def _last_layer(editor: Editor) -> Node:
+    node = editor.producer(editor.outputs[0]) if editor.outputs else None
+    while node is not None and node.type in _ANY_WIDTH:
+        node = node.producer()
+    if node is None or node.type not in _LAYERS:
+        raise _no_head(f"the first output comes from {node or 'no layer'}, not from an FC or a Conv")
+    seen, pending = {node}, [node]
+    while pending:
+        current = pending.pop()
+        for reader in (reader for index in range(len(current.outputs)) for reader in current.consumers(index)):
+            if reader.type not in _ANY_WIDTH:
+                raise _no_head(f"{reader} may depend on the width of {node}")
+            if reader not in seen:
+                seen.add(reader)
+                pending.append(reader)
+    if node.args.get("group", 1) != 1:
+        raise _no_head(f"{node} has groups")
+    if node.inputs[1] not in editor.weights:
+        raise _no_head(f"the init net has no fill for {node.inputs[1]!r}, which would give the width of its input")
+    return node
+
+
+def _no_head(reason: str) -> NetError:
+    return NetError(f"cannot find a last layer to replace: {reason}. Name the blob to put the head after (--after).")
+
+
+def _widen(editor: Editor, layer: Node, classes: int, seed: int) -> None:
+    old = editor.weights[layer.inputs[1]]
+    row = old.shape[layer.args.get("axis_w", 1) if layer.type == "FC" else 1 :]
+    arrays = _draw(layer.inputs[1], (classes, *row), seed), np.zeros(classes)
+    names = []
+    for name, array in zip(layer.inputs[1:], arrays, strict=False):
+        if name in editor.weights and editor.is_private(name, layer):
+            editor.set_weight(name, array, resize=True)
+            names.append(name)
+        else:
+            names.append(editor.fresh_name(name))
+            editor.add_weight(names[-1], array.astype(old.dtype), beside=layer)
+    editor.replace(layer, replace(layer.op.with_args(axis_w=None), inputs=(layer.inputs[0], *names)))
+
+
+def _add_classifier(editor: Editor, features: str, classes: int, seed: int) -> None:
+    editor.cut(outputs=[features])
+    spec = editor.spec(features)
+    sizes = list(spec.shape[1:]) if spec and spec.shape else []
+    ops = []
+    if len(sizes) > 1 and not all(isinstance(size, int) for size in sizes):
+        orders = [
+            node.args["order"]
+            for node in editor.ancestors(features)
+            if node.type.endswith(("Conv", "Pool")) and "order" in node.args
+        ]
+        order = orders[-1] if orders else "NCHW"
+        sizes = [sizes[-1 if order == "NHWC" else 0]]
+        pooled = editor.fresh_name(f"{features}_pooled")
+        ops.append(Op.make("AveragePool", features, pooled, global_pooling=1, order=order))
+    known = [size for size in sizes if isinstance(size, int)]
+    if spec is None or not sizes or known != sizes:
+        raise NetError(
+            f"cannot tell how many features {features!r} has for each sample: it is {spec or 'of unknown shape'}. "
+            "Give the shapes of the net's inputs (--input), or choose another blob."
+        )
+    logits, weight, bias, prob = map(editor.fresh_name, ("logits", "logits_w", "logits_b", "prob"))
+    last = editor.producer(features)
+    editor.add_weight(weight, _draw(weight, (classes, math.prod(known)), seed).astype(spec.dtype), beside=last)
+    editor.add_weight(bias, np.zeros(classes, spec.dtype), beside=last)
+    ops.append(Op.make("FC", [ops[0].outputs[0] if ops else features, weight, bias], logits))
+    editor.insert_after(features, *ops, Op.make("Softmax", logits, prob))
+
+
+def _draw(name: str, shape: tuple[int, ...], seed: int) -> Array:
+    """XavierFill's values, drawn here so that every program that runs the net sees the same ones."""
+    bound = math.sqrt(3 / max(math.prod(shape[1:]), 1))
+    return Generator(seed).derive("new head", name).numpy().uniform(-bound, bound, shape).astype(np.float32)
