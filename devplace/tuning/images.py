@@ -18,6 +18,8 @@ from devplace.tensors import Array
 OUTSIDE = -1
 """The row of a pixel that lies in the padding."""
 
+_ASSUMED_BATCH = 32
+
 
 @dataclass(frozen=True)
 class Image:
@@ -37,6 +39,10 @@ class Image:
     @property
     def channels(self) -> int:
         return cast(int, self.value.shape[2])
+
+    @property
+    def likely_batch(self) -> int:
+        return likely_batch(self.value.shape[1])
 
     def plain(self) -> Value:
         """Shaped [batch, channels, height, width]."""
@@ -62,9 +68,19 @@ def is_image(x: Value) -> bool:
     return is_fixed and x.dtype in (np.float32, np.float64)
 
 
+def likely_batch(batch: int | str) -> int:
+    """The size to tune for. The results are right for any other."""
+    return max(batch, 1) if isinstance(batch, int) else _ASSUMED_BATCH
+
+
 def fixed_sizes(x: Value) -> tuple[int, int, int]:
     """Channels, height and width."""
     return cast(tuple[int, int, int], x.shape[1:])
+
+
+def compacted(rows: Array) -> Array:
+    """In the same order, without gaps."""
+    return np.argsort(np.argsort(rows, axis=None)).reshape(rows.shape)
 
 
 def in_row_order(per_pixel: Array, rows: Array) -> Array:
@@ -73,7 +89,7 @@ def in_row_order(per_pixel: Array, rows: Array) -> Array:
 
 
 def rows_at(rows: Array, down: Array, across: Array) -> Array:
-    """The rows of the pixels with these coordinates, shaped [len(down), len(across), down.shape[1], across.shape[1]]."""
+    """The rows at coordinates given as [position, tap], shaped [down, across, tap down, tap across]."""
     framed = np.pad(rows, 1, constant_values=OUTSIDE)
     down, across = (np.clip(at, -1, size) + 1 for at, size in zip((down, across), rows.shape, strict=True))
     return framed[down[:, None, :, None], across[None, :, None, :]]
@@ -101,6 +117,12 @@ def take_rows(value: Value, rows: Array, fill: float = 0) -> Value:
         rows = rows.copy()
         rows[outside] = count + np.arange(padding)
     return value.gather(rows.astype(np.int64))
+
+
+def mix_pixels(x: Value, down: Value | Array, across: Value | Array, *, between: int = 1) -> Value:
+    """Multiply along both spatial axes of `x`, read as [lines, `between`, columns, the rest] whatever its shape."""
+    first, second = (m if isinstance(m, Value) else x.g.constant(m, x.dtype) for m in (down, across))
+    return second @ (first @ x.reshape([first.dim(1), -1])).reshape([first.dim(0) * between, second.dim(1), -1])
 
 
 @dataclass(frozen=True)

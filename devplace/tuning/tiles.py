@@ -14,16 +14,16 @@ from typing import cast
 import numpy as np
 import onnx_ir as ir
 
-from devplace.graph import Value
+from devplace.graph import Size, Value
 from devplace.graph.derivatives import Gradients, Step, attach_rule
 from devplace.graph.nodes import values_read
 from devplace.graph.windows import Window
 from devplace.tensors import Array, TensorSpec
-from devplace.tuning.images import OUTSIDE, Image, rows_at, take_rows
-from devplace.tuning.winograd import Sweep, scheme_for
+from devplace.tuning.images import OUTSIDE, Image, compacted, mix_pixels, rows_at, take_rows
+from devplace.tuning.winograd import Scheme, Sweep, scheme_for
 
-_ASSUMED_BATCH = 32
 _FEWEST_ROWS = 64
+_LARGEST_JOINT_TRANSFORM = 16 * 36
 _FEWEST_VALUES_PER_POINT = 1024
 
 
@@ -57,14 +57,12 @@ class Tiling:
     @property
     def rows(self) -> Array:
         """Those of the finished image."""
-        return np.argsort(np.argsort(self._written_rows, axis=None)).reshape(self.size)
+        return compacted(self._written_rows)
 
-    def padded_image(self, turns: Value) -> Image:
+    def padded_image(self, turns: Value, batch: Size, channels: Size) -> Image:
         """The stacked results of the turns, with rows that belong to no pixel where tiles reach outside."""
-        return Image(turns.reshape([turns.size(0, 2), *turns.dims[2:]]), self._written_rows)
-
-    def image(self, turns: Value) -> Image:
-        return Image(self.padded_image(turns).arranged(self.rows), self.rows)
+        pixels = math.prod(self.grid) * self.down.tile * self.across.tile
+        return Image(turns.reshape([pixels, batch, channels]), self._written_rows)
 
     @functools.cached_property
     def _written_rows(self) -> Array:
@@ -75,32 +73,29 @@ class Tiling:
         return by_tile.reshape(-1, self.group, *by_tile.shape[2:]).transpose(0, 2, 3, 1)
 
 
-def likely_rows(size: Sequence[int], batch: int | str, channels: int) -> Array:
+def likely_rows(size: tuple[int, int], batch: int, channels: int) -> Array:
     """The order of pixels that a 3x3 convolution gives. Layers that can choose take it, which spares reordering."""
     down, across = (scheme_for(Window(3, 1, 1, 1, 1), length).forward for length in size)
-    return Tiling(down, across, tuple(size), _wanted_group(batch, channels)).rows
+    return Tiling(down, across, size, _wanted_group(batch, channels)).rows
 
 
-def convolve(x: Image, w: Value, windows: Sequence[Window], size: Sequence[int], *, depthwise: bool) -> Image:
-    """`w` is shaped [height, width, inputs, outputs], with one input where it is depthwise."""
-    g, (_, _, inputs, outputs) = w.g, cast(tuple[int, ...], w.shape)
-    down, across = map(scheme_for, windows, size)
-    transform = np.kron(down.kernel, across.kernel).astype(w.dtype)
-    kernel = (g.constant(transform) @ w.flatten(2)).reshape([len(transform), inputs, outputs])
-
-    batch = x.value.shape[1]
-    forward = Tiling(down.forward, across.forward, tuple(size), _wanted_group(batch, outputs, depthwise))
+def convolve(x: Image, kernel: Value, down: Scheme, across: Scheme, size: tuple[int, int], *, depthwise: bool) -> Image:
+    """`kernel` is transformed already, and shaped [points, inputs, outputs], with one input where it is depthwise."""
+    batch, outputs = x.likely_batch, cast(int, kernel.shape[2])
+    forward = Tiling(down.forward, across.forward, size, _wanted_group(batch, outputs, depthwise))
     backward = Tiling(down.backward, across.backward, x.rows.shape, _wanted_group(batch, x.channels, depthwise))
     reader = _Reader(x, forward)
 
     def turn(*slices: Value) -> list[Value]:
         encoded = reader.encode(*slices)
-        return [_decode(encoded * kernel if depthwise else encoded @ kernel, forward, batch)]
+        products = encoded * kernel if depthwise else encoded @ kernel
+        return [_transform(products, down.forward.decode, across.forward.decode)]
 
     [turns] = _scan(turn, reader.sequences)
     # The Scan reads both from the outer graph, after the constants that it runs over.
     places = [values_read(cast(ir.Node, turns.ir.producer())).index(value.ir) for value in (x.value, kernel)]
-    return forward.image(attach_rule(turns, _Backward(forward, backward, x.rows, places, depthwise)))
+    attach_rule(turns, _Backward(forward, backward, x.rows, places, depthwise))
+    return Image(forward.padded_image(turns, x.value.dim(1), outputs).arranged(forward.rows), forward.rows)
 
 
 @dataclass(frozen=True)
@@ -116,30 +111,40 @@ class _Backward:
     def __call__(self, step: Step, *inputs: Value, **attributes: object) -> Gradients:
         x, kernel = (inputs[place] for place in self.places)
         needs_x, needs_kernel = (step.needed[place] for place in self.places)
-        reader = _Reader(self.forward.padded_image(step.dy), self.backward)
+        reader = _Reader(self.forward.padded_image(step.dy, x.dim(1), kernel.dim(2)), self.backward)
         wanted = self.backward.result_rows(self.input_rows)
         tiles = take_rows(x, wanted.reshape(len(wanted), -1))
         running = [step.g.full(kernel.dims, 0, kernel.dtype)] if needs_kernel and len(wanted) > 1 else []
+        turned = kernel.transpose(0, 2, 1)
+        down, across = self.backward.down.decode, self.backward.across.decode
 
         def turn(*slices: Value) -> list[Value]:
             totals, (tile, *rest) = slices[: len(running)], slices[len(running) :]
             dy, results = reader.encode(*rest), []
             if needs_kernel:
-                seen = _transform(tile, self.backward.down.decode.T, self.backward.across.decode.T)
-                term = (seen * dy).sum([1], keepdims=True) if self.depthwise else seen.transpose(0, 2, 1) @ dy
-                results.append(step.g.op("Sum", *totals, term))
+                results.append(step.g.op("Sum", *totals, self._of_kernel(tile, dy)))
             if needs_x:
-                products = dy * kernel if self.depthwise else dy @ kernel.transpose(0, 2, 1)
-                results.append(_decode(products, self.backward, x.shape[1]))
+                products = dy * kernel if self.depthwise else dy @ turned
+                results.append(_transform(products, down, across))
             return results
 
         results = _scan(turn, [tiles, *reader.sequences], running)
         gradients: list[Value | None] = [None] * len(inputs)
         if needs_x:
-            gradients[self.places[0]] = self.backward.padded_image(results[-1]).arranged(self.input_rows)
+            gradients[self.places[0]] = self.backward.padded_image(results[-1], *x.dims[1:]).arranged(self.input_rows)
         if needs_kernel:
             gradients[self.places[1]] = results[0].reshape_like(kernel)
         return gradients
+
+    def _of_kernel(self, tile: Value, dy: Value) -> Value:
+        """One turn's share of the transformed kernel's gradient, from the input's tile and the transformed `dy`."""
+        down, across = self.backward.down.decode.T, self.backward.across.decode.T
+        if self.depthwise:
+            return (_transform(tile, down, across).reshape_like(dy) * dy).sum([1], keepdims=True)
+        # Transposed before the transform, while it is small.
+        channels = tile.dim(2)
+        tile = tile.reshape([down.shape[1] * across.shape[1], -1, channels]).transpose(0, 2, 1)
+        return _transform(tile, down, across).reshape([dy.dim(0), channels, -1]) @ dy
 
 
 class _Reader:
@@ -160,30 +165,21 @@ class _Reader:
         self.sequences = [g.constant(array, dtype if at else np.int64) for at, array in enumerate(arrays)]
 
     def encode(self, rows: Value, *padding: Value) -> Value:
-        windows = self._source.gather(rows)
+        """Shaped [points, tiles x batch, channels]."""
+        windows, down, across = self._source.gather(rows), self._tiling.down.encode, self._tiling.across.encode
         if self._tiling.group == 1:
-            return _transform(windows, *padding)
-        windows = functools.reduce(operator.mul, padding, windows)
-        return _transform(windows, self._tiling.down.encode, self._tiling.across.encode)
+            encoded = mix_pixels(windows, *padding)
+        else:
+            encoded = _transform(functools.reduce(operator.mul, padding, windows), down, across)
+        return encoded.reshape([len(down) * len(across), -1, self._source.dim(2)])
 
 
-def _transform(pixels: Value, down: Value | Array, across: Value | Array) -> Value:
-    """From [pixels of a tile x tiles, batch, channels] to [points, tiles x batch, channels]."""
-    points = cast(int, down.shape[0]) * cast(int, across.shape[0])
-    return _mix(pixels, down, across).reshape([points, -1, pixels.dim(2)])
-
-
-def _decode(products: Value, tiling: Tiling, batch: int | str) -> Value:
-    """The way back."""
-    pixels = tiling.down.tile * tiling.across.tile * tiling.group
-    result = _mix(products, tiling.down.decode, tiling.across.decode).reshape([pixels, -1, products.dim(2)])
-    return products.g.refine(result, [pixels, batch, None])
-
-
-def _mix(x: Value, down: Value | Array, across: Value | Array) -> Value:
-    """Multiply along the two slowest axes of `x`, whatever its shape."""
-    first, second = (m if isinstance(m, Value) else x.g.constant(m, x.dtype) for m in (down, across))
-    return second @ (first @ x.reshape([first.dim(1), -1])).reshape([first.dim(0), second.dim(1), -1])
+def _transform(x: Value, down: Array, across: Array) -> Value:
+    """Multiply along both axes of a tile. A small tile takes one product, which is cheaper than two passes."""
+    if down.size * across.size > _LARGEST_JOINT_TRANSFORM:
+        return mix_pixels(x, down, across)
+    joint = x.g.constant(np.kron(down, across), x.dtype)
+    return joint @ x.reshape([joint.dim(1), -1])
 
 
 def _scan(body: Callable[..., list[Value]], sequences: Sequence[Value], states: Sequence[Value] = ()) -> list[Value]:
@@ -201,7 +197,7 @@ def _scan(body: Callable[..., list[Value]], sequences: Sequence[Value], states: 
     return g.node("Scan", [*states, *sequences], attributes, specs)
 
 
-def _wanted_group(batch: int | str, channels: int, depthwise: bool = False) -> int:
+def _wanted_group(batch: int, channels: int, depthwise: bool = False) -> int:
     """Enough tiles that a turn outweighs its fixed costs, and each product the packing of its kernel."""
-    rows = max(_FEWEST_VALUES_PER_POINT / channels, 1 if depthwise else max(_FEWEST_ROWS, 2 * channels))
-    return math.ceil(rows / (max(batch, 1) if isinstance(batch, int) else _ASSUMED_BATCH))
+    rows = max(_FEWEST_VALUES_PER_POINT / channels, 1 if depthwise else max(_FEWEST_ROWS, channels))
+    return math.ceil(rows / batch)

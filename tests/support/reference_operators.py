@@ -1,4 +1,4 @@
-"""Operators that `onnx.reference` computes in float32 or gets wrong (with groups or uneven pads), from their formulas."""
+"""Operators that `onnx.reference` computes in float32 or gets wrong with groups or uneven pads."""
 
 import math
 

@@ -1,5 +1,7 @@
 """The tuned graph against the plain one, whose rules are checked by finite differences."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -27,11 +29,13 @@ def assert_same_results(net, tolerance=1e-10, **options):
     [
         ("Scan", (2, 5, 8, 8), 3, SAME),
         ("Scan", (2, 5, 7, 10), 3, {"bias": True, "pads": [2, 0, 1, 3]}),
-        ("Scan", (2, 5, 9, 8), 3, {"kernel": (5, 5)}),
+        ("Scan", (2, 5, 17, 8), 3, {"kernel": (5, 5)}),
+        ("MatMul", (2, 5, 9, 12), 3, {"kernel": (5, 5), "bias": True}),
+        ("MatMul", (2, 5, 8, 11), 3, {"strides": [1, 2], "pads": [1, 1, 0, 2]}),
         ("Scan", (2, 5, 8, 8), 3, {"strides": [2, 2], **SAME}),
         ("Scan", (2, 5, 11, 12), 3, {"kernel": (7, 2), "strides": [2, 3], "pads": [3, 1, 3, 0]}),
         ("Scan", (1, 5, 4, 9), 2, {"kernel": (1, 7), "pads": [0, 3, 0, 3]}),
-        ("Scan", (2, 5, 3, 3), 3, {}),
+        ("MatMul", (2, 5, 3, 3), 3, {}),
         ("Scan", (2, 5, 2, 2), 3, {"pads": [6, 0, 6, 1]}),
         ("Scan", (2, 5, 6, 5), 3, {"kernel": (2, 4), "auto_pad": "SAME_LOWER"}),
         ("Scan", (2, 6, 7, 8), 6, {"group": 6, "bias": True, **SAME}),
@@ -58,9 +62,17 @@ def test_convolution(form, shape, outputs, settings):
     "settings", [SAME, {"kernel": (5, 5)}, {"strides": [2, 2], **SAME}, {"group": 16, "pads": [7, 1, 1, 1]}]
 )
 def test_convolution_in_many_turns_in_float32(batch, settings):
-    net = ImageNet((batch, 16, 16, 14), np.float32)
+    net = ImageNet((batch, 16, 20, 14), np.float32)
     net.conv("x", 16, 16, **settings)
     assert_same_results(net, 2e-5, runtime=in_onnx_runtime)
+
+
+def test_every_form_of_convolution_reads_the_pixel_order_of_every_other():
+    forms = [SAME, {"kernel": (2, 2)}, {"kernel": (1, 1), "pads": [1, 0, 0, 0]}, {"group": 5, **SAME}]
+    for first, second in itertools.product(forms, repeat=2):
+        net = ImageNet((2, 5, 9, 9))
+        net.conv(net.conv("x", 5, 5, **first), 5, 5, **second)
+        assert_same_results(net)
 
 
 @pytest.mark.parametrize("wrt", ["x", "p0"])

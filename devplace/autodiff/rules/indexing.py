@@ -32,7 +32,7 @@ def undo_gather(dy: Value, indices: Value, axis: int, size: Size) -> Value:
 
 
 def _readers(indices: Array, size: int) -> Array:
-    """For each place, the positions in `indices` that name it, filled up with their count. Empty if that is wasteful."""
+    """For each place, the positions in `indices` that name it, padded with their count. Empty if that is wasteful."""
     places = np.where(indices < 0, indices + size, indices)
     if not places.size or places.min() < 0 or places.max() >= size:
         return np.empty(0)
