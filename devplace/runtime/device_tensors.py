@@ -49,7 +49,7 @@ class DeviceTensor:
                 return cls(ort.OrtValue.ortvalue_from_numpy(array, *memory_of(device)), device)
         except Exception as error:
             raise DeviceError(
-                f"cannot put {TensorSpec.of(array)} on {device}: {plain_message(error)}. Check the device's free memory."
+                f"cannot put {TensorSpec.of(array)} on {device}: {plain_message(error)}. Check its free memory."
             ) from error
 
     @classmethod

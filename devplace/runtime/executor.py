@@ -44,7 +44,7 @@ class Executor:
     """A Caffe2 model, an ONNX model or the path of either, ready to run on a device. Any thread may call it.
 
     `device` defaults to that of the scope, or the CPU; `fallback` keeps operators off it. `init`, `inputs`, `outputs`,
-    `int8` and `rules` are those of `load` and `to_onnx`. `cache` and `disk_cache` turn those caches off, or name others.
+    `int8` and `rules` are those of `load` and `to_onnx`. `cache` and `disk_cache` are False or other caches.
     `submit` joins calls until they have `max_batch` rows or have waited `max_delay` seconds.
     """
 
@@ -86,21 +86,21 @@ class Executor:
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
-        return self._open().main.session.inputs
+        return self.variants.main.session.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
-        return self._open().main.session.outputs
+        return self.variants.main.session.outputs
 
     @property
     def assignment(self) -> Assignment:
         """Where each node was planned, and where ONNX Runtime put it."""
-        return self._open().main.session.assignment
+        return self.variants.main.session.assignment
 
     @property
     def row_dependence(self) -> str:
         """Why `submit` runs this model call by call; empty where its rows are proved independent."""
-        return self._open().main.facts.row_dependence
+        return self.variants.main.facts.row_dependence
 
     def run(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Tensor] | None = None, keep_on_device: bool = False
@@ -110,7 +110,7 @@ class Executor:
         Inputs are arrays or DeviceTensors. Outputs go into the buffers in `out`; the others are new arrays, or new
         DeviceTensors with `keep_on_device`.
         """
-        variants, stream = self._open(), current_stream()
+        variants, stream = self.variants, current_stream()
         if stream is not None:
             return stream.call(_run, variants, stream, inputs, out, keep_on_device)
         return _run(variants, None, inputs, out, keep_on_device)
@@ -123,7 +123,7 @@ class Executor:
         The arrays are copied at once, and the call is joined with others that are waiting. Inside a stream's scope it
         is queued on the stream instead, and its inputs are read when its turn comes.
         """
-        variants, stream = self._open(), current_stream()
+        variants, stream = self.variants, current_stream()
         if stream is not None:
             given = dict(inputs) if isinstance(inputs, Mapping) else inputs
             future = stream.submit(_run, variants, stream, given, out, keep_on_device)
@@ -162,7 +162,9 @@ class Executor:
     def __repr__(self) -> str:
         return f"<Executor of {self._loader.source.name!r} on {self.device}>"
 
-    def _open(self) -> Variants:
+    @property
+    def variants(self) -> Variants:
+        """Internal to devplace: the prepared forms of the model."""
         if (variants := self._variants) is None:
             raise UsageError(f"{self!r} is closed. Make a new one, which the cache makes cheap.")
         return variants

@@ -17,6 +17,7 @@ from devplace.runtime.engine import ort, plain_message
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"
+UNCOUNTED = sys.maxsize
 
 _registered_libraries: set[str] = set()
 _registering = threading.Lock()
@@ -43,7 +44,7 @@ def availability(backend: Backend) -> Availability:
     if backend.provider == CUDA_PROVIDER:
         return _cuda_availability()
     # A built-in provider cannot be asked. Opening a session shows whether it works.
-    return Availability(sys.maxsize if backend.index_option else 1)
+    return Availability(UNCOUNTED if backend.index_option else 1)
 
 
 def require(device: str | Device) -> Device:
@@ -61,6 +62,14 @@ def require(device: str | Device) -> Device:
         last = f" to {Device(parsed.kind, found - 1)}" if found > 1 else ""
         raise DeviceError(f"cannot run on {parsed}: {there_are}. Choose {Device(parsed.kind)}{last}.")
     return Device(parsed.kind, parsed.index)
+
+
+def device_for_rank(device: str, local_rank: int) -> Device:
+    """A kind with no index, such as `cuda`, gives each rank of a host its own device, in turn if there are too few."""
+    first = require(device)
+    if ":" in device:
+        return first
+    return Device(first.kind, local_rank % availability(backend_of(first)).devices)
 
 
 def attach(options: Any, device: Device, extra: Mapping[str, str]) -> list[tuple[str, dict[str, str]]] | None:

@@ -37,6 +37,10 @@ class Variants:
             self._problems, self.readable = error.problems, error.readable
 
     @property
+    def knows_inputs(self) -> bool:
+        return self._main is not None
+
+    @property
     def main(self) -> Program:
         """For a net that does not tell its inputs, the program of the latest call."""
         if (program := self._main or self._latest) is None:

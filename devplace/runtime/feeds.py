@@ -1,0 +1,117 @@
+"""How a file of data is cut into the calls of a model."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from devplace.data import Dataset, ImageOptions, open_dataset, read_arrays
+from devplace.data.dataset import column_for
+from devplace.errors import DataError, DevplaceError, FileError, UsageError
+from devplace.runtime.variants import Variants
+from devplace.tensors import Array, TensorSpec
+
+_MOST_ROWS = 64
+_BATCH_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Feed:
+    """Calls that cover the samples in order. Without a `batch_size`, there is one call on the arrays as they are."""
+
+    samples: int
+    batch_size: int | None
+    read: Callable[[range], Mapping[str, Array]]
+    is_arrays: bool = True
+    remark: str = ""
+    """What the user should know about the choice of batches."""
+
+    @property
+    def calls(self) -> int:
+        return math.ceil(self.samples / self.batch_size) if self.batch_size else 1
+
+    def rows(self, call: int) -> range:
+        size = self.batch_size or self.samples
+        return range(call * size, min((call + 1) * size, self.samples))
+
+
+def open_feed(
+    variants: Variants, path: Path | None, batch_size: int | None, images: Callable[[bool], ImageOptions]
+) -> Feed:
+    """A model whose rows may depend on each other is given batches only where the caller or its inputs ask for them.
+
+    `images` is told whether the data may hold images, and gives the options for them.
+    """
+    if batch_size is not None and batch_size < 1:
+        raise UsageError(f"a batch cannot have {batch_size} samples. Give --batch-size 1 or more.")
+    if path is None:
+        if inputs := variants.main.session.inputs:
+            raise UsageError(f"the model takes {', '.join(map(repr, inputs))}. Pass arrays or images with --data.")
+        return Feed(1, None, lambda _: {})
+    stored = None
+    if path.suffix.lower() != ".npy":  # A lone array has no name, so it feeds the first input.
+        with contextlib.suppress(FileError):  # Opening it as a dataset says what is wrong with it.
+            stored = read_arrays(path)
+    if stored is None or images(False) != ImageOptions():
+        program = variants.main
+        dataset = open_dataset(path, inputs=program.session.inputs, images=images(path.suffix.lower() != ".npy"))
+        if path.suffix.lower() == ".npy":
+            stored = dict(zip(dataset.specs, read_arrays(path).values(), strict=True))
+        else:
+            size = _fixed_batch(program.session.inputs) or (1 if program.facts.row_dependence else _fitting(dataset))
+            return _in_batches(dataset, batch_size or size, program.session.inputs, is_arrays=False)
+    return _of_arrays(variants, _fed_arrays(variants, stored, path), path, batch_size)
+
+
+def _fed_arrays(variants: Variants, stored: Mapping[str, Array], path: Path) -> dict[str, Array]:
+    """Whatever else the file holds, such as labels that the net does not read, is never opened."""
+    if not variants.knows_inputs:
+        return {name: stored[name] for name in stored if name in variants.readable}
+    program = variants.main
+    replaced = {name: stored[name] for name in stored if name in program.facts.weights}
+    return replaced | {name: stored[column_for(name, stored, str(path))] for name in program.session.inputs}
+
+
+def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_size: int | None) -> Feed:
+    lengths = {len(array) if array.ndim else 0 for array in arrays.values()}
+    if batch_size is None and (len(lengths) != 1 or 0 in lengths):
+        return Feed(1, None, lambda _: arrays)
+    dataset = Dataset.of(arrays, str(path))
+    if not len(dataset):
+        raise DataError(f"{path} is empty: it has no samples. Save it again.")
+    program = variants.main if variants.knows_inputs else None
+    with contextlib.suppress(DevplaceError):  # The first real call says what is wrong.
+        program = variants.admit(dataset.take(np.arange(1)), None)[0]
+    inputs = program.session.inputs if program and variants.knows_inputs else {}
+    if program and not program.facts.row_dependence:
+        return _in_batches(dataset, batch_size or _fitting(dataset), inputs)
+    if size := batch_size or _fixed_batch(inputs):
+        return _in_batches(dataset, size, inputs)
+    remark = ""
+    if program and len(dataset) > _MOST_ROWS:
+        remark = (
+            f"All {len(dataset):,} samples go into one call, because {program.facts.row_dependence}. "
+            "Pass --batch-size to run them in batches."
+        )
+    return Feed(len(dataset), None, lambda _: arrays, remark=remark)
+
+
+def _in_batches(dataset: Dataset, size: int, inputs: Mapping[str, TensorSpec], is_arrays: bool = True) -> Feed:
+    if (fixed := _fixed_batch(inputs)) and (size != fixed or len(dataset) % fixed):
+        raise DataError(
+            f"the model takes batches of exactly {fixed}, but {dataset.name} has {len(dataset):,} samples in batches "
+            f"of {size}. Free the batch size with --input, or export the model with a free one."
+        )
+    return Feed(len(dataset), size, lambda rows: dataset.take(np.arange(rows.start, rows.stop)), is_arrays)
+
+
+def _fixed_batch(inputs: Mapping[str, TensorSpec]) -> int | None:
+    return next((spec.shape[0] for spec in inputs.values() if spec.shape and isinstance(spec.shape[0], int)), None)
+
+
+def _fitting(dataset: Dataset) -> int:
+    sample = sum(TensorSpec(spec.dtype, (spec.shape or ())[1:]).nbytes or 0 for spec in dataset.specs.values())
+    return max(1, min(_MOST_ROWS, _BATCH_BYTES // max(sample, 1)))
