@@ -13,7 +13,7 @@ Rewrite = Callable[[str, Sequence[Value], Mapping[str, Any]], Value | None]
 _NEUTRAL_ELEMENTS = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1}
 _ELEMENTWISE = frozenset(
     """Abs Add Cast Ceil Clip Div Elu Erf Exp Floor Gelu HardSigmoid LeakyRelu Log Max Min Mul Neg PRelu Pow Reciprocal
-    Relu Selu Sigmoid Softplus Softsign Sqrt Sub Sum Tanh""".split()  # noqa: SIM905
+    Relu Selu Sigmoid Softplus Softsign Sqrt Sub Sum Tanh""".split()
 )
 
 

@@ -1,0 +1,160 @@
+"""Exporting a whole model: its inputs, the weights that it needs, its operators and its outputs."""
+
+import warnings
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+import onnx_ir as ir
+
+from devplace.devices import Device
+from devplace.errors import ConversionError, DevplaceWarning, GraphError, NetError, UsageError
+from devplace.export.context import Absent, Blob, Options, Quantized, Workspace
+from devplace.export.converter import Converter, tensor_of
+from devplace.export.rules import Rule
+from devplace.export.signature import InputSpecs, Plan, make_plan
+from devplace.export.table import read_table
+from devplace.files import PathLike
+from devplace.graph import Builder, Value, files
+from devplace.graph.peepholes import sink_transposes
+from devplace.net import Model, fills
+from devplace.net.versions import Dataflow, Version
+from devplace.tensors import TensorSpec
+
+INT8_MODES = ("exact", "qdq")
+
+
+@dataclass(frozen=True)
+class Export:
+    """A checked ONNX model, whose weights are still views of the files that they came from."""
+
+    model: ir.Model
+    inputs: Mapping[str, TensorSpec]
+    outputs: Mapping[str, TensorSpec]
+    """By their ONNX names: the blobs' own, but with a suffix for one that overwrites an input."""
+
+    def save(self, path: PathLike) -> None:
+        """Write the model atomically and in constant memory. Weights over 2 GB go to `path` + `.data`."""
+        files.save_onnx(self.model, path)
+
+    def proto(self) -> onnx.ModelProto:
+        return files.to_proto(self.model)
+
+
+def to_onnx(
+    model: Model,
+    inputs: InputSpecs | None = None,
+    outputs: Sequence[str] | None = None,
+    *,
+    int8: str = "exact",
+    rules: Iterable[PathLike] = (),
+    training: bool = False,
+) -> onnx.ModelProto:
+    """`export(...).proto()`."""
+    return export(model, inputs, outputs, int8=int8, rules=rules, training=training).proto()
+
+
+def export(
+    model: Model,
+    inputs: InputSpecs | None = None,
+    outputs: Sequence[str] | None = None,
+    *,
+    int8: str = "exact",
+    rules: Iterable[PathLike] = (),
+    training: bool = False,
+) -> Export:
+    """Convert as much of `model` as `outputs` need. What is not given of the inputs and outputs is inferred.
+
+    `inputs` maps blobs to (dtype, shape); a size may be a name or None, to leave it free. `int8` is `exact` or `qdq`.
+    `rules` are rule files. With `training`, each float weight stays an initializer with its blob's name and layout,
+    and SpatialBN and Dropout become one inference-mode node each.
+    """
+    if int8 not in INT8_MODES:
+        raise UsageError(f"there is no int8 mode {int8!r}. Choose one of: {', '.join(INT8_MODES)}.")
+    plan = make_plan(model, inputs, outputs)
+    g = Builder(model.net.name or "main", rewrites=[sink_transposes])
+    converter = Converter(g, Options(int8, training), _user_rules(rules), pins=_is_placed(model))
+    converter.problems += plan.problems
+    workspace = _starting_workspace(g, converter, model, plan, training)
+    given = {position: {blob: workspace[blob] for blob in blobs} for position, blobs in plan.fed_at.items()}
+    workspace = converter.run(plan.net, workspace, plan.outputs, given=given)
+
+    results = {}
+    for name in plan.outputs:
+        blob = workspace.get(name, Absent(f"nothing writes the output {name!r} on every path. Choose another."))
+        if (value := tensor_of(blob)) is not None:
+            value = g.output(name, value)
+            results[value.ir.name or name] = value.spec
+        elif isinstance(blob, Absent) and blob.reason:
+            converter.problems.append(blob.reason)
+    converter.raise_problems()
+    try:
+        files.check(g.finish())
+    except GraphError as error:
+        raise ConversionError(f"{error}. Check the shapes given with --input.") from error
+    return Export(g.model, plan.inputs, results)
+
+
+def blob_specs(
+    model: Model, inputs: InputSpecs | None = None, *, rules: Iterable[PathLike] = ()
+) -> dict[Version, TensorSpec]:
+    """The type and shape of each version of each blob of the net, as far as they can be found."""
+    plan = make_plan(model, inputs, whole_net=True)
+    g = Builder()
+    converter = Converter(g, Options(), _user_rules(rules), pins=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DevplaceWarning)
+        workspace = _starting_workspace(g, converter, model, plan, training=False)
+        versions = {Version(name, 0): blob for name, blob in workspace.items()}
+        given = {position: {blob: workspace[blob] for blob in blobs} for position, blobs in plan.fed_at.items()}
+        converter.run(plan.net, workspace, None, given=given, versions=versions)
+    return {version: value.spec for version, blob in versions.items() if (value := tensor_of(blob)) is not None}
+
+
+def _starting_workspace(g: Builder, converter: Converter, model: Model, plan: Plan, training: bool) -> dict[str, Blob]:
+    workspace: dict[str, Blob] = dict.fromkeys(plan.unknown_inputs, Absent())
+    workspace.update({name: g.input(name, *spec) for name, spec in plan.inputs.items()})
+    made = _run_init(g, converter, model, plan.weights)
+    for name in plan.weights:
+        blob = workspace[name] = made[name]
+        if training and isinstance(blob, Value) and blob.constant is not None and blob.dtype.kind == "f":
+            workspace[name] = g.parameter(name, blob.constant)
+    return workspace
+
+
+def _run_init(g: Builder, converter: Converter, model: Model, wanted: Collection[str]) -> Workspace:
+    flow = Dataflow(model.init.ops)
+    given: dict[int, Workspace] = {}
+    for position in flow.needed_for(map(flow.final, wanted)):
+        if fills.is_fill(op := model.init.ops[position]):
+            try:
+                given[position] = {op.outputs[0]: _weight(g, model, position)}
+            except NetError as error:
+                given[position] = {op.outputs[0]: Absent(str(error))}
+
+    return converter.run(model.init, {}, wanted, given=given)
+
+
+def _weight(g: Builder, model: Model, position: int) -> Blob:
+    op, array = model.init.ops[position], model.filled(position)
+    if array.dtype.kind == "O":
+        return Absent(f"{op} holds strings, which are not supported. Choose outputs that do not need it.")
+    value = g.constant(array, name=op.outputs[0])
+    if fills.is_quantized(op):
+        return Quantized(value, op.args.get("Y_scale", 1.0), op.args.get("Y_zero_point", 0))
+    return value
+
+
+def _is_placed(model: Model) -> bool:
+    options = {model.net.device_option, *(op.device_option for op in model.net.walk())}
+    return any(Device.from_option(option).kind != "cpu" for option in options)
+
+
+def _user_rules(paths: Iterable[PathLike]) -> dict[str, Rule]:
+    rules: dict[str, Rule] = {}
+    for path in [paths] if isinstance(paths, str) else paths:
+        table = read_table(path)
+        if repeated := rules.keys() & table.keys():
+            raise UsageError(f"{path} has a row for {min(repeated)!r}, as an earlier rule file does. Keep one.")
+        rules.update(table)
+    return rules

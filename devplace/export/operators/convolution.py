@@ -1,0 +1,63 @@
+"""Convolutions and transposed convolutions."""
+
+from dataclasses import replace
+
+from devplace.export.context import OpContext
+from devplace.export.operators.layout import channels_first, in_own_order, per_channel
+from devplace.export.operators.windows import LegacyPad, Window, read_window, resolve_padding, spatial_argument
+from devplace.export.rules import rule
+from devplace.graph import Size, Value
+
+
+@rule("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvRelu", ignores=["convolution_transform_strategy", "algo"])
+def convolution(op: OpContext, x: Value, w: Value, b: Value | None = None, *, group: int = 1) -> Value:
+    y = convolve(op, channels_first(op, x), channels_first(op, w), b, group)
+    return in_own_order(op, op.g.op("Relu", y) if op.type == "ConvRelu" else y)
+
+
+@rule("ConvTranspose")
+def transposed_convolution(op: OpContext, x: Value, w: Value, b: Value | None = None, *, group: int = 1) -> Value:
+    return in_own_order(op, convolve_transposed(op, channels_first(op, x), channels_first(op, w), b, group))
+
+
+def convolve(op: OpContext, x: Value, w: Value, b: Value | None, group: int) -> Value:
+    """The operator's convolution of channels-first tensors."""
+    x, window = resolve_padding(op, x, read_window(op, x))
+    _check_weights(op, x, w, b, window, w.dim(1) * group, w.dim(0))
+    return op.g.op("Conv", x, w, b, group=group, **window.attributes)
+
+
+def convolve_transposed(op: OpContext, x: Value, w: Value, b: Value | None, group: int) -> Value:
+    """The same for a transposed one. `w` has the input channels first."""
+    window = read_window(op, x)
+    if max(window.dilations) > 1:
+        op.warn("its dilation is ignored, as Caffe2 ignores it.")
+    axes = len(window.kernel)
+    pads = window.pads if window.legacy == LegacyPad.NONE else [0] * 2 * axes
+    _check_weights(op, x, w, b, window, w.dim(0), w.dim(1) * group)
+    # The extra rows first cancel the tail pad. ONNX takes fewer than a stride of the rest.
+    extra = [adj - tail for adj, tail in zip(spatial_argument(op, "adj") or [0] * axes, pads[axes:], strict=True)]
+    added = [max(rows, 0) for rows in extra]
+    pads = pads[:axes] + [max(-rows, 0) for rows in extra]
+    attributes = replace(window, pads=pads, dilations=[1] * axes, legacy=LegacyPad.NONE).attributes
+    if all(rows < stride for rows, stride in zip(added, window.strides, strict=True)):
+        return op.g.op(
+            "ConvTranspose", x, w, b, group=group, output_padding=added if any(added) else None, **attributes
+        )
+    y = op.g.op("Pad", op.g.op("ConvTranspose", x, w, group=group, **attributes), [0] * (x.rank + 2) + added)
+    return y if b is None else y + per_channel(b, y, 1)
+
+
+def _check_weights(
+    op: OpContext, x: Value, w: Value, b: Value | None, window: Window, inputs: Size, outputs: Size
+) -> None:
+    """ONNX's inference lets these through, and they are how weights of another net show."""
+    pairs: list[tuple[object, object]] = [(x.dim(1), inputs), (w.rank, x.rank)]
+    pairs += zip(w.shape[2:], window.kernel, strict=False)
+    pairs += [] if b is None else [(b.rank, 1), (b.size(), outputs)]
+    if any(isinstance(a, int) and isinstance(other, int) and a != other for a, other in pairs):
+        bias = "" if b is None else f" and bias {b.spec}"
+        raise op.error(
+            f"its weight {w.spec}{bias} do not fit its input {x.spec} and kernel {window.kernel}. "
+            "Check --input, and that these are not the weights of another net."
+        )

@@ -1,0 +1,147 @@
+"""Arithmetic, comparisons, casts and copies."""
+
+import functools
+import operator
+
+import numpy as np
+
+from devplace.export.context import OpContext, Quantized
+from devplace.export.rules import rule
+from devplace.graph import Value, metadata
+from devplace.net.dtypes import dtype_of
+from devplace.placement import COPY_OPS
+
+_HOST_COPIES = ("Alias", "Copy", "CopyFromCPUInput", "EnsureCPUOutput")
+_BINARY = {
+    "Add": "Add",
+    "Sub": "Sub",
+    "Mul": "Mul",
+    "Div": "Div",
+    "And": "And",
+    "Or": "Or",
+    "EQ": "Equal",
+    "LT": "Less",
+    "LE": "LessOrEqual",
+    "GT": "Greater",
+    "GE": "GreaterOrEqual",
+}
+
+
+def aligned(op: OpContext, a: Value, b: Value) -> Value:
+    """`b`, shaped so that NumPy's broadcasting against `a` does what the operator's `broadcast` and `axis` ask."""
+    axis, axis_name, order = op.arg("axis", int, -1), op.arg("axis_str", str, ""), op.arg("order", str, "NCHW")
+    if not op.arg("broadcast", bool, False):
+        if axis != -1 or axis_name:
+            raise op.error("it has an axis, but not broadcast=1. Add that argument.")
+        return b
+    if all(size == 1 for size in b.shape):
+        return b.reshape([]) if b.rank > a.rank else b
+    if axis == -1 and axis_name:
+        axis = order.index(axis_name)
+    start = a.rank - b.rank if axis == -1 else axis
+    sizes = zip(a.shape[start:], b.shape, strict=False)
+    fits = all(own == other or other == 1 or isinstance(own, str) or isinstance(other, str) for own, other in sizes)
+    if start < 0 or not fits or any(size != 1 for size in b.shape[a.rank - start :]):
+        raise op.error(f"{b.spec} does not fit {a.spec} from axis {start}. Check the weights and --input.")
+    if start + b.rank > a.rank:
+        return b.reshape(b.dims[: a.rank - start])
+    return b.with_rank(a.rank - start)
+
+
+@rule(*_BINARY)
+def binary(op: OpContext, a: Value, b: Value) -> Value:
+    return op.g.op(_BINARY[op.type], a, aligned(op, a, b))
+
+
+@rule("NE")
+def not_equal(op: OpContext, a: Value, b: Value) -> Value:
+    return ~a.equal(aligned(op, a, b))
+
+
+@rule("Pow")
+def power(op: OpContext, x: Value, y: Value | None = None) -> Value:
+    return op.g.op("Pow", x, np.array(op.arg("exponent", float), x.dtype) if y is None else aligned(op, x, y))
+
+
+@rule("Sum")
+def total(op: OpContext, first: Value, *rest: Value) -> Value:
+    # A chain of Adds, as ONNX Runtime's Sum lacks the integers and is not fused into convolutions.
+    return functools.reduce(operator.add, rest, first)
+
+
+@rule("Mean")
+def mean(op: OpContext, first: Value, *rest: Value) -> Value:
+    return total(op, first, *rest) / (1 + len(rest))
+
+
+@rule("WeightedSum", ignores=["grad_on_w"])
+def weighted_sum(op: OpContext, *pairs: Value) -> Value:
+    terms = [x * weight.reshape([]) for x, weight in zip(pairs[::2], pairs[1::2], strict=True)]
+    return total(op, *terms)
+
+
+@rule("Scale")
+def scaled(op: OpContext, x: Value, *, scale: float = 1.0) -> Value:
+    return x * scale
+
+
+@rule("Sqr")
+def square(op: OpContext, x: Value) -> Value:
+    return x * x
+
+
+@rule("Rsqrt")
+def reciprocal_root(op: OpContext, x: Value) -> Value:
+    return op.g.op("Reciprocal", op.g.op("Sqrt", x))
+
+
+@rule("Clip")
+def clip(op: OpContext, x: Value, *, min: float | None = None, max: float | None = None) -> Value:
+    return op.g.op("Clip", x, min, max)
+
+
+@rule("ReplaceNaN")
+def replace_nan(op: OpContext, x: Value, *, value: float = 0.0) -> Value:
+    return op.g.where(op.g.op("IsNaN", x), value, x)
+
+
+@rule("Where")
+def where(op: OpContext, condition: Value, a: Value, b: Value, *, broadcast_on_rows: bool = False) -> Value:
+    return op.g.where(condition.with_rank(a.rank) if broadcast_on_rows else condition, a, b)
+
+
+@rule("Cast", ignores=["from_type"])
+def cast(op: OpContext, x: Value) -> Value:
+    dtype = dtype_of(op.source.args["to"] if op.has("to") else "FLOAT")
+    if dtype.kind == "O":
+        raise op.error("it makes strings, which are not supported. Choose outputs that do not need it.")
+    return x.cast(dtype)
+
+
+@rule("FloatToHalf")
+def float_to_half(op: OpContext, x: Value, *, clip: bool = False) -> Value:
+    largest = float(np.finfo(np.float16).max)
+    return (op.g.op("Clip", x, -largest, largest) if clip else x).cast(np.float16)
+
+
+@rule("HalfToFloat")
+def half_to_float(op: OpContext, x: Value) -> Value:
+    return x.cast(np.float32)
+
+
+@rule(*_HOST_COPIES)
+@rule(*sorted(COPY_OPS.difference(_HOST_COPIES)), note="a copy between devices, which ONNX Runtime makes by itself")
+def copy(op: OpContext, x: Value | Quantized) -> Value | Quantized:
+    return x
+
+
+@rule("CopyOnDeviceLike")
+@rule("NanCheck", note="passes its input on unchecked")
+def first_input(op: OpContext, x: Value, *others: Value) -> Value:
+    return x
+
+
+@rule("StopGradient")
+def stop_gradient(op: OpContext, x: Value) -> Value:
+    with op.g.annotated({metadata.STOP_GRADIENT: "1"}):
+        return op.g.op("Identity", x)

@@ -1,0 +1,74 @@
+"""Fills in a predict net, and those whose shape comes from another blob. The init net's others are weights."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from devplace.export.context import OpContext, Quantized
+from devplace.export.rules import rule
+from devplace.graph import Value
+from devplace.net import Op
+from devplace.net.fills import evaluate_fill, is_quantized
+
+_GIVEN = ("", "Bool", "ByteStringToUInt8", "Double", "Int", "Int16", "Int64")
+_SHAPE_ARGUMENTS = ("shape", "extra_shape", "input_as_shape")
+_RANDOM_NOTE = "draws anew on each run, from ONNX Runtime's generator"
+
+
+def fill_shape(op: OpContext, like: Value | None) -> Value:
+    """The shape that a fill makes, as an int64 vector."""
+    shape, extra, is_shape = op.args("shape", int), op.args("extra_shape", int), op.arg("input_as_shape", bool, False)
+    if like is None:
+        return op.g.sizes(shape)
+    sizes = like.cast(np.int64) if is_shape else op.g.op("Shape", like)
+    return op.g.concat([sizes, extra]) if extra else sizes
+
+
+def _with_shape(op: OpContext, shape: list[int]) -> Op:
+    """The fill alone, with no inputs."""
+    op.handled.update(("value", "values", "dtype", "Y_scale", "Y_zero_point"))
+    alone = replace(op.source, type=op.type, inputs=())
+    return alone.with_args(**{**dict.fromkeys(_SHAPE_ARGUMENTS), "shape": shape})
+
+
+@rule(*(f"GivenTensor{kind}Fill" for kind in _GIVEN), "Int8GivenTensorFill", "Int8GivenIntTensorFill")
+def given_fill(op: OpContext, like: Value | None = None) -> Value | Quantized:
+    shape = op.constant(fill_shape(op, like), "the shape of its input")
+    array = evaluate_fill(fill := _with_shape(op, shape.tolist()))
+    if array.dtype.kind == "O":
+        raise op.error("it makes strings, which are not supported. Choose outputs that do not need it.")
+    value = op.g.constant(array, name=op.source.outputs[0])
+    if is_quantized(fill):
+        return Quantized(value, op.arg("Y_scale", float, 1.0), op.arg("Y_zero_point", int, 0))
+    return value
+
+
+@rule("ConstantFill", "Float16ConstantFill")
+def constant_fill(op: OpContext, like: Value | None = None, given: Value | None = None) -> Value:
+    shape, value = fill_shape(op, like), evaluate_fill(_with_shape(op, []))
+    if value.dtype.kind == "O":
+        raise op.error("it makes strings, which are not supported. Choose outputs that do not need it.")
+    if given is None:
+        return op.g.full(shape, value.item(), value.dtype)
+    return op.g.op("Expand", op.g.scalar(given, value.dtype), shape)
+
+
+@rule("UniformFill", note=_RANDOM_NOTE)
+def uniform_fill(op: OpContext, like: Value | None = None, *bounds: Value, min: float = 0.0, max: float = 1.0) -> Value:
+    zeros = op.g.full(fill_shape(op, like), 0, np.float32)
+    if not bounds:
+        return op.g.op("RandomUniformLike", zeros, low=min, high=max)
+    low, high = (bound.reshape([]) for bound in bounds)
+    return op.g.op("RandomUniformLike", zeros) * (high - low) + low
+
+
+@rule("GaussianFill", note=_RANDOM_NOTE)
+def gaussian_fill(op: OpContext, like: Value | None = None, *, mean: float = 0.0, std: float = 1.0) -> Value:
+    return op.g.op("RandomNormalLike", op.g.full(fill_shape(op, like), 0, np.float32), mean=mean, scale=std)
+
+
+@rule("Range")
+def counted_range(op: OpContext, first: Value, stop: Value | None = None, step: Value | None = None) -> Value:
+    g, dtype = op.g, first.dtype
+    start, stop = (0, first) if stop is None else (first, stop)
+    return g.op("Range", *(g.scalar(bound, dtype) for bound in (start, stop, 1 if step is None else step)))

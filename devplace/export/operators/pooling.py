@@ -1,0 +1,44 @@
+"""Max and average pooling."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from devplace.export.context import OpContext
+from devplace.export.operators.layout import channels_first, in_own_order
+from devplace.export.operators.windows import read_window, resolve_padding
+from devplace.export.rules import rule
+from devplace.graph import Value
+
+_RANKS = ("", "1D", "2D", "3D")
+_WINDOW_ARGUMENTS = ("kernel", "kernels", "kernel_h", "kernel_w", "stride", "strides", "stride_h", "stride_w")
+_PAD_ARGUMENTS = ("pad", "pads", "pad_t", "pad_l", "pad_b", "pad_r", "legacy_pad", "dilation", "dilations")
+
+
+@rule(*(f"MaxPool{rank}" for rank in _RANKS))
+def max_pool(op: OpContext, x: Value) -> Value:
+    return in_own_order(op, pool(op, channels_first(op, x), "Max"))
+
+
+@rule(*(f"AveragePool{rank}" for rank in _RANKS))
+def average_pool(op: OpContext, x: Value, *, count_include_pad: bool = False) -> Value:
+    return in_own_order(op, pool(op, channels_first(op, x), "Average", count_include_pad))
+
+
+def pool(op: OpContext, x: Value, kind: str, count_pads: bool = False) -> Value:
+    """The operator's `Max` or `Average` pooling of channels-first `x`."""
+    if op.arg("global_pooling", bool, False):
+        op.handled.update(_WINDOW_ARGUMENTS, _PAD_ARGUMENTS)
+        return op.g.op(f"Global{kind}Pool", x)
+    x, window = resolve_padding(op, x, read_window(op, x))
+    if max(window.dilations) > 1:
+        raise op.error("Caffe2 has no pooling with dilation. Remove that argument.")
+    if any(pad >= kernel for pad, kernel in zip(window.pads, window.kernel * 2, strict=True)):
+        # Rounding up with a stride beyond the kernel gives windows wholly outside the image, which ONNX forbids.
+        if kind == "Average" and not count_pads:
+            raise op.error("a window may lie wholly outside its input. Fix the image size with --input, or pad less.")
+        axes = len(window.kernel)
+        pads = [0, 0, *window.pads[:axes], 0, 0, *window.pads[axes:]]
+        x = op.g.op("Pad", x, pads, np.finfo(np.float32).min if kind == "Max" and x.dtype.kind == "f" else None)
+        window = replace(window, pads=[0] * 2 * axes)
+    return op.g.op(f"{kind}Pool", x, count_include_pad=int(count_pads) or None, **window.attributes)
