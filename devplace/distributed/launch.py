@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -26,7 +27,10 @@ T = TypeVar("T")
 _FOLDER = "DEVPLACE_JOB_FOLDER"
 _PR_SET_PDEATHSIG = 1
 # What MPICH's mpiexec adds to the ranks' standard output.
-_BANNER = re.compile(rb"={80,}$|=   [A-Z]|YOUR APPLICATION TERMINATED|This typically refers|Please see the FAQ page")
+_BANNER = re.compile(
+    rb"={83}$|=   (BAD TERMINATION|PID|EXIT CODE|CLEANING UP|YOU CAN IGNORE)|YOUR APPLICATION TERMINATED"
+    rb"|This typically refers to a problem|Please see the FAQ page"
+)
 _EXIT_CODES = re.compile(rb"\[mpiexec@[^]]*\] Exit codes: \[[^]]*\] ([0-9,-]+)")
 
 
@@ -98,10 +102,12 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
     mpiexec = _find_mpiexec()
     # Forking keeps the ranks on this host, even inside a Slurm allocation.
     hydra = ["-launcher", "fork", "-hosts", "localhost", "-print-all-exitcodes"] if _is_hydra(mpiexec) else []
-    # mpiexec would take a lone colon for the start of another program.
-    if ":" in arguments:
-        raise UsageError("mpiexec cannot pass on an argument that is a lone colon. Rename it.")
-    command = [str(mpiexec), *hydra, "-n", str(ranks), sys.executable, "-P", *arguments]
+    # Through a script, since mpiexec reads a colon among the arguments as its own.
+    program = [sys.executable, "-P", *arguments]
+    if ":" in program:
+        (folder / "rank").write_text(f"exec {shlex.join(program)}\n", errors="surrogateescape")
+        program = ["sh", str(folder / "rank")]
+    command = [str(mpiexec), *hydra, "-n", str(ranks), *program]
     job = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
@@ -124,12 +130,15 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
     if received and (deaths or job.returncode < 0):
         raise TrainingError("the job was interrupted before it could save. An earlier checkpoint, if any, is kept.")
     if deaths:
-        raise TrainingError(_describe_deaths(deaths))
+        raise TrainingError(_describe_deaths(endings, deaths))
     return job.returncode if job.returncode >= 0 else 128 - job.returncode
 
 
-def _describe_deaths(deaths: dict[int, int]) -> str:
-    # mpiexec kills the survivors with SIGKILL, so any other signal is the cause.
+def _describe_deaths(endings: list[int], deaths: dict[int, int]) -> str:
+    # mpiexec kills the survivors with SIGKILL, so any other ending is the cause.
+    for rank, ending in enumerate(endings):
+        if ending and rank not in deaths:
+            return f"rank {rank} exited with status {os.WEXITSTATUS(ending)}, which ends the job. See its output above."
     number = min(deaths.values(), key=lambda number: number == signal.SIGKILL)
     ranks = [rank for rank in deaths if deaths[rank] == number]
     who = name_ranks(ranks) if len(ranks) == 1 else f"one of {name_ranks(ranks)}"

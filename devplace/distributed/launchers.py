@@ -70,7 +70,8 @@ def connect(stall_seconds: float | None = None) -> Communicator:
     launcher = find_launcher()
     if launcher is None:
         return Communicator()
-    os.environ.setdefault("MPI4PY_LIBMPI", os.pathsep.join(library_candidates(launcher, _ancestor_programs())))
+    if "MPI4PY_LIBMPI" not in os.environ:
+        os.environ["MPI4PY_LIBMPI"] = os.pathsep.join(library_candidates(launcher, _ancestor_programs()))
     from devplace.distributed.mpi import join
 
     return join(launcher, stall_seconds)

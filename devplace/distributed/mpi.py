@@ -13,7 +13,6 @@ import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache
 from typing import Any
 
 import mpi4py
@@ -21,8 +20,8 @@ import numpy as np
 
 from devplace.distributed.communicator import PIECE, Communicator, usable_cores
 from devplace.distributed.launchers import OPEN_MPI, Launcher
-from devplace.distributed.watchdog import Watchdog
-from devplace.distributed.window import open_window
+from devplace.distributed.watchdog import Watchdog, default_stall_seconds, startup_deadline
+from devplace.distributed.window import STORES_ARE_ORDERED, Turnstile, open_window
 from devplace.errors import DevplaceWarning, TrainingError, UsageError
 from devplace.tensors import Array
 
@@ -33,10 +32,10 @@ mpi4py.rc(initialize=False, finalize=True)
 try:
     from mpi4py import MPI
 except (ImportError, RuntimeError) as error:
-    raise TrainingError(f"cannot load an MPI library ({str(error).splitlines()[0]}). {_REMEDY}") from error
+    raise TrainingError(f"cannot load an MPI library. {_REMEDY}") from error
 
 _SHIFT_TAG = 1001
-_QUICK_POLLS = 16
+_QUICK_POLLS = 32
 _AWAKE_SECONDS = 0.02
 _give_way: Callable[[], object] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -46,6 +45,7 @@ class MpiCommunicator(Communicator):
         self._comm, self._watchdog = comm, watchdog
         self.rank, self.size = comm.rank, comm.size
         self._host: Communicator | None = None
+        self._arrive: Callable[[], MPI.Request | Turnstile] = comm.Ibarrier
         if parent is None:
             self._survey_hosts()
         else:
@@ -54,7 +54,7 @@ class MpiCommunicator(Communicator):
 
     def barrier(self) -> None:
         if self.size > 1:
-            self._run("a barrier", self._comm.Ibarrier)
+            self._run("a barrier", self._arrive)
 
     def allreduce(self, array: Array) -> None:
         for piece in _pieces(array):
@@ -98,7 +98,7 @@ class MpiCommunicator(Communicator):
             self._run("a ring exchange", self._comm.Isend, [sent, MPI.BYTE], to, _SHIFT_TAG)
             self._run("a ring exchange", MPI.Request, receipt)
 
-    def split(self, group: int) -> Communicator:
+    def split(self, group: int) -> "MpiCommunicator":
         # Split blocks and spins, so the ranks meet first where the watchdog sees them.
         self.barrier()
         return MpiCommunicator(MPI.Intracomm(self._comm.Split(group, self.rank)), self._watchdog, self)
@@ -109,7 +109,10 @@ class MpiCommunicator(Communicator):
             host = self.split(self._first_rank_on_host())
             if limit := _window_ranks():
                 host = host.split(host.rank // limit)
-            if host.size > 1 and open_window(host, 1) is None:
+            window = open_window(host, Turnstile.SPACING * host.size) if host.size > 1 else None
+            if window is not None and STORES_ARE_ORDERED:
+                host._arrive = Turnstile(window, host.rank).arrive
+            elif window is None and host.size > 1:
                 if self.rank == 0:
                     warnings.warn("ranks on one host cannot share memory, so they send messages.", DevplaceWarning, 2)
                 host = host.split(host.rank)
@@ -136,7 +139,7 @@ class MpiCommunicator(Communicator):
                 raise
             self._watchdog.fail(error)
 
-    def _run(self, what: str, start: Callable[..., MPI.Request], *arguments: object) -> None:
+    def _run(self, what: str, start: Callable[..., MPI.Request | Turnstile], *arguments: object) -> None:
         waits, key = self._watchdog.waits, object()
         waits[key] = what
         try:
@@ -163,9 +166,8 @@ class MpiCommunicator(Communicator):
 class _Line:
     """The watchdogs' channel: messages with no content, whose tag is the word."""
 
-    def __init__(self) -> None:
-        self._comm = MPI.COMM_WORLD.Dup()
-        self.rank, self.size = self._comm.rank, self._comm.size
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm, self.rank, self.size = comm, comm.rank, comm.size
 
     def tell(self, rank: int, word: int) -> None:
         with contextlib.suppress(MPI.Exception):
@@ -184,21 +186,25 @@ class _Line:
         MPI.COMM_WORLD.Abort(status)
 
 
+_joined: tuple[Communicator, Watchdog] | None = None
+
+
 def join(launcher: Launcher, stall_seconds: float | None) -> Communicator:
-    world, watchdog = _start(launcher)
-    if stall_seconds is not None:
-        watchdog.stall_seconds = stall_seconds
+    global _joined
+    world, watchdog = _joined = _joined or _start(launcher, stall_seconds or default_stall_seconds())
+    watchdog.stall_seconds = stall_seconds or watchdog.stall_seconds
     return world
 
 
-@cache
-def _start(launcher: Launcher) -> tuple[Communicator, Watchdog]:
+def _start(launcher: Launcher, stall_seconds: float) -> tuple[Communicator, Watchdog]:
     vendor = MPI.get_vendor()[0]
     if launcher.name == OPEN_MPI and vendor != "Open MPI":
         raise TrainingError(f"{launcher.name} started this job, but the MPI library found is {vendor}. {_REMEDY}")
-    if not MPI.Is_initialized():
-        MPI.Init_thread()
-    size = MPI.COMM_WORLD.size
+    with startup_deadline(launcher.rank, stall_seconds):
+        if not MPI.Is_initialized():
+            MPI.Init_thread()
+        world, line, farewell = (MPI.COMM_WORLD.Dup() for _ in range(3))
+    size = world.size
     if size != (launcher.size or size) or size <= launcher.rank:
         raise TrainingError(
             f"{launcher.name} started {launcher.size or 'several'} ranks, but the MPI library, {vendor}, sees {size}: "
@@ -206,8 +212,7 @@ def _start(launcher: Launcher) -> tuple[Communicator, Watchdog]:
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise TrainingError(f"this build of {vendor} lacks MPI_THREAD_MULTIPLE. Use one that has it.")
-    watchdog = Watchdog(_Line())
-    farewell = MPI.COMM_WORLD.Dup()
+    watchdog = Watchdog(_Line(line), stall_seconds)
 
     @atexit.register
     def leave() -> None:
@@ -218,10 +223,10 @@ def _start(launcher: Launcher) -> tuple[Communicator, Watchdog]:
         watchdog.close()
 
     sys.excepthook = lambda _, error, __: watchdog.fail(error)
-    return MpiCommunicator(MPI.COMM_WORLD.Dup(), watchdog), watchdog
+    return MpiCommunicator(world, watchdog), watchdog
 
 
-def _wait(request: MPI.Request) -> None:
+def _wait(request: MPI.Request | Turnstile) -> None:
     done = request.Test
     for _ in range(_QUICK_POLLS):
         if done():

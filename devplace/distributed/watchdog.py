@@ -4,11 +4,15 @@ Each rank has a watchdog thread. When its rank fails or has waited too long, it 
 answer with what their ranks are doing, and promise to keep quiet. Of those who called at once, the lowest reports.
 """
 
+import contextlib
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from enum import IntEnum
 from typing import NoReturn, Protocol
 
@@ -20,6 +24,12 @@ STALL_SECONDS = 300.0
 
 _TICK_SECONDS = 0.05
 _ANSWER_SECONDS = 3.0
+_DEADLINE_PROGRAM = """
+import os, select, sys
+if not select.select([0], [], [], float(sys.argv[1]))[0]:
+    print(sys.argv[2], file=sys.stderr, flush=True)
+    os.kill(os.getppid(), 9)
+"""
 
 
 class Word(IntEnum):
@@ -44,8 +54,8 @@ class Line(Protocol):
 
 
 class Watchdog:
-    def __init__(self, line: Line) -> None:
-        self.stall_seconds = _stall_seconds_from_environment()
+    def __init__(self, line: Line, stall_seconds: float) -> None:
+        self.stall_seconds = stall_seconds
         self.waits: dict[object, str] = {}
         """The exchanges under way, each under a key of its own."""
         self.ended = False
@@ -147,6 +157,20 @@ class Watchdog:
                 os._exit(status)
 
 
+@contextlib.contextmanager
+def startup_deadline(rank: int, stall_seconds: float) -> Iterator[None]:
+    """Kill this rank if MPI does not start in time. That needs a process, since starting MPI holds the GIL."""
+    message = (
+        f"error: the job stalled: rank {rank} waited {stall_seconds:g} s for the other ranks to start. "
+        "Look above for one that failed, and check the hosts and the network."
+    )
+    # Staggered, so that the launcher has ended the job before a second rank speaks.
+    seconds = min(stall_seconds + _ANSWER_SECONDS * rank.bit_length(), 1e6)
+    command = [sys.executable, "-I", "-S", "-c", _DEADLINE_PROGRAM, str(seconds), message]
+    with subprocess.Popen(command, stdin=subprocess.PIPE) if os.name == "posix" else contextlib.nullcontext():
+        yield
+
+
 def _describe(error: BaseException, rank: int) -> tuple[str, int]:
     """The message and the exit status."""
     if isinstance(error, DevplaceError) and not os.environ.get("DEVPLACE_TRACEBACK"):
@@ -159,7 +183,7 @@ def _describe(error: BaseException, rank: int) -> tuple[str, int]:
     return f"rank {rank} failed with {type(error).__name__}, which ends the job.\n{details}", 1
 
 
-def _stall_seconds_from_environment() -> float:
+def default_stall_seconds() -> float:
     given = os.environ.get("DEVPLACE_STALL_SECONDS")
     try:
         seconds = float(given or STALL_SECONDS)

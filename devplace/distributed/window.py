@@ -7,12 +7,34 @@ keep small, and a write past its end is a SIGBUS. This one is bounded only by me
 import contextlib
 import mmap
 import os
+import platform
 from pathlib import Path
 
 import numpy as np
 
 from devplace.distributed.communicator import Communicator
 from devplace.tensors import Array
+
+STORES_ARE_ORDERED = platform.machine() in ("x86_64", "AMD64")
+"""Whoever sees a store also sees those before it, so that a `Turnstile` needs no fence."""
+
+
+class Turnstile:
+    """A barrier of counters in shared memory, several times quicker than MPI's. It stands in for its request."""
+
+    SPACING = 32
+    """The 4-byte values from one rank's counter to the next, which keeps them out of each other's cache lines."""
+
+    def __init__(self, window: Array, rank: int) -> None:
+        self._counters = window.view(np.int64)[:: self.SPACING // 2].data
+        self._rank, self._round = rank, 0
+
+    def arrive(self) -> "Turnstile":
+        self._counters[self._rank] = self._round = self._round + 1
+        return self
+
+    def Test(self) -> bool:
+        return min(self._counters) >= self._round
 
 
 def open_window(host: Communicator, count: int) -> Array | None:

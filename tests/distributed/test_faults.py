@@ -1,6 +1,7 @@
 """Whatever goes wrong, the whole job ends, non-zero, with one message."""
 
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -65,14 +66,16 @@ def test_an_unexpected_exception_gives_one_traceback(fault, name, tmp_path):
     [
         ("raise", "TrainingError: rank 1: a bad"),
         ("all raise", "UsageError: "),
-        ("kill", "TrainingError: rank 1 was killed by signal 9"),
+        ("crash", "TrainingError: rank 1 was killed by signal 11"),
+        ("vanish", "TrainingError: rank 1 exited with status 7"),
+        ("kill", "TrainingError: (rank 1|one of ranks (0, 1|1, 2|0-2)) was killed by signal 9"),
     ],
 )
 def test_launch_raises_the_fault(fault, message, tmp_path):
     with launched(fault, tmp_path) as job:
         result = job.finish()
     (line,) = result.err.splitlines()
-    assert line.startswith(message)
+    assert re.match(message, line)
     assert result.out == ""
 
 

@@ -1,6 +1,7 @@
 """A training loop in which something goes wrong: `faulty_rank.py FAULT STRATEGY FOLDER`."""
 
 import os
+import resource
 import signal
 import sys
 import time
@@ -33,6 +34,12 @@ def strike(fault, world):
             sys.exit(0)
         case "kill":
             os.kill(os.getpid(), signal.SIGKILL)
+        case "crash":
+            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+            signal.signal(signal.SIGSEGV, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGSEGV)
+        case "vanish":
+            os._exit(7)
         case "hang":
             time.sleep(600)
 

@@ -154,6 +154,13 @@ def exchanges(world):
     return summed, rows, world.allgather([shifted[0], scattered[0]]), world.allgather(facts)
 
 
+def train_and_report(size):
+    """The ranks, those that share memory with this one, and whether two steps went right."""
+    world, toy = connect(), Toy(size, 2)
+    parameters = toy.train(toy.start(world, "allreduce"), 2)[1]["parameters"]
+    return world.size, world.host().size, np.allclose(parameters, toy.expected(2)[0], atol=5e-6)
+
+
 SCENARIOS = (
     synchronous,
     resident,
