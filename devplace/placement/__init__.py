@@ -2,7 +2,8 @@
 
 from devplace.devices import DEFAULT_FALLBACK
 from devplace.placement.assignment import assign_devices, fall_back, place_fills
-from devplace.placement.hints import clear_hints
+from devplace.placement.drawing import draw
+from devplace.placement.hints import fit_hints
 from devplace.placement.insertion import insert_copies
 from devplace.placement.kernels import COPY_OPS
 from devplace.placement.mincut import minimize_copies
@@ -19,9 +20,10 @@ __all__ = [
     "Explanation",
     "Request",
     "assign_devices",
-    "clear_hints",
+    "draw",
     "explain",
     "fall_back",
+    "fit_hints",
     "insert_copies",
     "minimize_copies",
     "misplaced",

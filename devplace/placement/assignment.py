@@ -10,7 +10,7 @@ from devplace.net import Model, Net, Op
 from devplace.net.fills import is_fill
 from devplace.net.versions import effects
 from devplace.placement.access import do_bindings, first_accesses
-from devplace.placement.boundary import fixed_names, host_inputs
+from devplace.placement.boundary import fixed_names, host_inputs, host_outputs
 from devplace.placement.contents import Content, Contents, input_contents, join, record_writes
 from devplace.placement.kernels import COPY_OPS, kernels_of
 from devplace.placement.limits import obstacle
@@ -31,10 +31,11 @@ def assign_devices(model: Model, request: Request) -> Model:
 def fall_back(model: Model, request: Request) -> Model:
     """Move to the CPU each operator that the fallback list names or that its device cannot run, and note why."""
     model = with_explicit_options(model)
-    walker = _Fallback(model, request)
+    inputs = host_inputs(model, request)
+    walker = _Fallback(model, request, host_outputs(model, inputs))
     contents: Contents = ChainMap()
     init = walker.net(model.init, contents)
-    contents.update(dict.fromkeys(host_inputs(model, request), Content.OTHER) | input_contents(model, request))
+    contents.update(dict.fromkeys(inputs, Content.OTHER) | input_contents(model, request))
     placed = replace(model, init=init, net=walker.net(model.net, contents))
     for entry in walker.listed.unmatched:
         hint = suggestion(entry, {label for op in model.net.walk() for label in (op.type, op.name)})
@@ -65,9 +66,10 @@ def place_fills(model: Model, request: Request) -> Model:
 
 
 class _Fallback:
-    def __init__(self, model: Model, request: Request) -> None:
+    def __init__(self, model: Model, request: Request, outputs: list[str]) -> None:
         self.listed = FallbackList(request.fallback, request.device)
         self.stranded: dict[str, None] = {}
+        self._used = {blob for net in (model.init, model.net) for op in net.walk() for blob in op.inputs}.union(outputs)
         self._host = Device("cpu", node=request.device.node)
         # A gradient finds the blobs of its forward pass by name, in a workspace that the two share.
         self._differentiated = {
@@ -84,8 +86,9 @@ class _Fallback:
         if op.nested_nets:
             return self._holder(op, contents, reason)
         kind = device_of(op).kind
-        if kind != "cpu" and op.type not in COPY_OPS and (reason := reason or obstacle(op, kind, contents)):
-            op = on_device(op, self._host, reason)
+        if kind != "cpu" and op.type not in COPY_OPS:
+            reason = reason or obstacle(op, kind, contents, self._used)
+            op = on_device(op, self._host, reason) if reason else op
         only_on_gpus = op.type in kernels_of("cuda").kernels and op.type not in kernels_of("cpu").kernels
         if only_on_gpus and device_of(op) == CPU:
             self.stranded[op.type] = None

@@ -22,6 +22,7 @@ _DATA_INPUTS = {
     "SparseLengthsMean": (1, 2),
 }
 _SCORING_OPS = frozenset({"Accuracy", "CrossEntropy", "LabelCrossEntropy", "SoftmaxWithLoss"})
+_OBSERVERS = frozenset({"Checkpoint", "Print", "Save", "Summarize"})
 _NAMING_OPS = frozenset({"Load", "Save", "Checkpoint"})
 _RENAMEABLE_NESTS = frozenset({"If", "While", "Do", "RecurrentNetwork", "RecurrentNetworkGradient"})
 
@@ -81,7 +82,8 @@ def _unread(net: Net) -> list[str]:
     flow = Dataflow(net.ops)
     unread = []
     for op, versions in zip(net.ops, flow.writes, strict=True):
-        blobs = [v.blob for v in versions if v not in flow.consumers and v == flow.final(v.blob)]
+        finals = (version for version in versions if version == flow.final(version.blob))
+        blobs = [v.blob for v in finals if all(net.ops[at].type in _OBSERVERS for at in flow.consumers.get(v, ()))]
         if blobs and op.type in ("If", "While"):
             results = set(op.outputs).union(*map(_unread, op.nested_nets))
             blobs = [blob for blob in blobs if blob in results]

@@ -1,4 +1,4 @@
-"""The pass that clears engines and tuning arguments which an operator's device does not have."""
+"""The pass that fits engines and tuning arguments to an operator's device."""
 
 from dataclasses import replace
 
@@ -16,17 +16,21 @@ _KINDS_THAT_READ = {
     **dict.fromkeys(("algo", "convolution_transform_strategy"), ("cpu",)),
     **dict.fromkeys(("conv_algorithm", "training_mode"), ("ideep",)),
 }
+# For inference, oneDNN may pick a channels-last layout, which CopyIDEEPToCPU then copies as if it were NCHW.
+_NEED_TRAINING_MODE = ("Conv", "ConvFusion", "ConvGradient", "ConvTranspose", "ConvTransposeGradient")
 
 
-def clear_hints(model: Model, request: Request) -> Model:
-    """Drop the engines and tuning arguments that Caffe2 has for other devices than the operator's."""
-    return map_model_ops(with_explicit_options(model), _cleared)
+def fit_hints(model: Model, request: Request) -> Model:
+    """Drop the engines and tuning arguments that Caffe2 has for other devices, and set those that ideep needs."""
+    return map_model_ops(with_explicit_options(model), _fitted)
 
 
-def _cleared(op: Op) -> Op:
+def _fitted(op: Op) -> Op:
     kind = device_of(op).kind
     if op.type not in kernels_of(kind).kernels:
         return op  # A user's own operator may read anything.
+    if kind == "ideep" and op.type in _NEED_TRAINING_MODE:
+        op = op.with_args(training_mode=1)
     known = kernels_of(kind).engines.get(op.type, ())
     engine = ",".join(engine for engine in op.engine.split(",") if engine in known)
     dropped = {argument.name for argument in op.arguments if kind not in _KINDS_THAT_READ.get(argument.name, (kind,))}

@@ -1,10 +1,11 @@
 """Why an operator cannot run on a device, or would compute something else there."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Container, Mapping
 
 from devplace.net import Op
 from devplace.placement.boundary import depends_on_names
-from devplace.placement.contents import Content, reads_float32, result_of
+from devplace.placement.contents import Content, result_of
+from devplace.placement.ideep import ideep_obstacle
 from devplace.placement.kernels import kernels_of
 
 # Every other engine, such as DNNLOWP or GREEDY, changes the results.
@@ -21,8 +22,8 @@ _HOST_WORK = frozenset(
 )
 
 
-def obstacle(op: Op, kind: str, contents: Mapping[str, Content]) -> str | None:
-    """The reason to keep `op` off devices of this kind, or None."""
+def obstacle(op: Op, kind: str, contents: Mapping[str, Content], used: Container[str] = ()) -> str | None:
+    """The reason to keep `op` off devices of this kind, or None. `used` holds the blobs that anything reads."""
     if op.type not in kernels_of(kind).kernels:
         return f"no {kind} kernel"
     if op.type in _HOST_WORK or depends_on_names(op):
@@ -34,26 +35,4 @@ def obstacle(op: Op, kind: str, contents: Mapping[str, Content]) -> str | None:
             engine not in _SPEED_ENGINES or op.args.get("activation", "identity") != "identity"
         ):
             return f"its results depend on the CPU's {engine} engine"
-    return _ideep_obstacle(op, contents) if kind == "ideep" else None
-
-
-def _ideep_obstacle(op: Op, contents: Mapping[str, Content]) -> str | None:
-    if op.type in kernels_of("ideep").wrapped and set(op.inputs).isdisjoint(op.outputs):
-        return None
-    if not reads_float32(op, contents):
-        return "ideep holds only float32, and its data is not known to be that"
-    if op.args.get("order", "NCHW") != "NCHW":
-        return "the ideep kernel takes only NCHW"
-    limit = _IDEEP_LIMITS.get(op.type.removesuffix("Gradient"))
-    unsupported = limit and limit(op)
-    return f"the ideep kernel does not take {unsupported}" if unsupported else None
-
-
-def _axis_limit(op: Op) -> str | None:
-    return "a negative axis" if op.args.get("axis", 0) < 0 else None
-
-
-_IDEEP_LIMITS: dict[str, Callable[[Op], str | None]] = {
-    "Concat": _axis_limit,
-    "Split": _axis_limit,
-}
+    return ideep_obstacle(op, contents, used) if kind == "ideep" else None

@@ -20,7 +20,7 @@ _ORDER = (
     assignment.fall_back,
     mincut.minimize_copies,
     assignment.place_fills,
-    hints.clear_hints,
+    hints.fit_hints,
     insertion.insert_copies,
 )
 for _pass in _ORDER:

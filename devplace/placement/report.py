@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from devplace.devices import CPU, Device
@@ -35,6 +35,10 @@ class Transfer:
     @property
     def free_sizes(self) -> list[str]:
         return [dim or "?" for dim in (self.spec and self.spec.shape) or () if not isinstance(dim, int)]
+
+    def size_text(self, format_bytes: Callable[[int], str]) -> str:
+        """Such as `602 kB x N`."""
+        return "unknown size" if self.bytes is None else " x ".join([format_bytes(self.bytes), *self.free_sizes])
 
 
 @dataclass(frozen=True)
