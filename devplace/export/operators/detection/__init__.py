@@ -1,0 +1,1 @@
+"""The operators of Detectron and Detectron2 nets."""
