@@ -55,7 +55,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
-            build_app(*arguments[:1])(arguments, prog_name="devplace")
+            build_app(*arguments[:1])(arguments, prog_name="devplace", obj=arguments)
     except DevplaceError as error:
         if os.environ.get("DEVPLACE_TRACEBACK"):
             raise

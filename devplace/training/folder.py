@@ -1,0 +1,100 @@
+"""The folder that a run writes to. Only rank 0 touches it."""
+
+import contextlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from devplace import tracing
+from devplace.devices import CPU, Stream
+from devplace.errors import FileError, TrainingError, UsageError
+from devplace.files import atomic_write
+from devplace.training.checkpoints import Checkpoint
+from devplace.training.curves import draw_curves
+from devplace.training.metrics import MetricsLog, read_series
+
+CHECKPOINT, METRICS, CURVES, ONNX_MODEL = "checkpoint.npz", "metrics.jsonl", "curves.svg", "model.onnx"
+_RESULTS = (ONNX_MODEL, f"{ONNX_MODEL}.data", "predict_net.pb", "init_net.pb", "predict_net.pbtxt", "init_net.pbtxt")
+_FILES = (CHECKPOINT, METRICS, CURVES, *_RESULTS)
+
+# A smaller checkpoint is on the disk before the next step, where a fault would otherwise lose it.
+_BACKGROUND_FROM_BYTES = 32 << 20
+
+
+def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
+    """Raise unless a run may write here."""
+    if resume and overwrite:
+        raise UsageError("--resume and --overwrite exclude each other. Give one of them.")
+    if path.exists() and not path.is_dir():
+        raise UsageError(f"{path} is a file, and a run writes a folder. Choose another output.")
+    present = [path / name for name in _FILES if (path / name).is_file() and (path / name).stat().st_size]
+    for file in present:
+        if any(source.exists() and file.samefile(source) for source in inputs):
+            raise UsageError(f"{file} is one of the inputs, and would be overwritten. Choose another output.")
+    names = [file.name for file in present]
+    if resume and CHECKPOINT not in names and not set(names).isdisjoint(_RESULTS):
+        raise TrainingError(
+            f"{path} holds a model but no {CHECKPOINT} to resume from. Choose another folder, or replace it with "
+            "--overwrite."
+        )
+    if names and not resume and not overwrite:
+        raise TrainingError(
+            f"{path} already holds a run ({', '.join(names)}). Go on with --resume, replace it with --overwrite, or "
+            "choose another folder."
+        )
+
+
+class RunFolder:
+    """Opening it keeps other runs out. Nothing in it changes before `begin`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics = MetricsLog(path / METRICS)
+        self._writer: Stream | None = None
+
+    def __enter__(self) -> "RunFolder":
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # The block's own error comes first.
+        with contextlib.suppress(*([] if kind is None else [FileError])), contextlib.closing(self.metrics):
+            self.wait()
+
+    def last_checkpoint(self) -> Checkpoint | None:
+        return Checkpoint.read(self.path / CHECKPOINT) if (self.path / CHECKPOINT).exists() else None
+
+    def begin(self, step: int) -> None:
+        """Keep what belongs to the first `step` steps."""
+        try:
+            # A process that is killed while it writes cannot clean up.
+            stale = [part for name in _FILES for part in self.path.glob(f".{name}.*.part")]
+            for file in stale + ([] if step else [self.path / name for name in _FILES if name != METRICS]):
+                file.unlink(missing_ok=True)
+        except OSError as error:
+            raise FileError(f"cannot remove {error.filename}: {error.strerror}. Choose another folder.") from error
+        self.metrics.keep(step)
+
+    def save(self, checkpoint: Checkpoint) -> None:
+        """The checkpoint's arrays must not change afterwards."""
+        self.wait()
+        self.metrics.flush()
+        if sum(array.nbytes for array in checkpoint.arrays.values()) < _BACKGROUND_FROM_BYTES:
+            self._write(checkpoint)
+        else:
+            self._writer = Stream(CPU, name="checkpoint")
+            self._writer.submit(self._write, checkpoint)
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on the disk."""
+        writer, self._writer = self._writer, None
+        if writer is not None:
+            writer.close()
+
+    def draw(self) -> None:
+        self.metrics.flush()
+        with atomic_write(self.path / CURVES) as file:
+            file.write(draw_curves(read_series(self.path / METRICS)).encode())
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        with tracing.span("write checkpoint", step=checkpoint.step):
+            self.metrics.sync()
+            checkpoint.write(self.path / CHECKPOINT)

@@ -1,0 +1,101 @@
+"""metrics.jsonl: one line for each step."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+
+from devplace.errors import FileError, TrainingError
+from devplace.training.curves import Series
+
+
+class MetricsLog:
+    """Lines gather in memory until `flush`. While it is open, no other run can open the same file."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._lines: list[str] = []
+        with self._writing():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b", buffering=0)
+        if not _lock(self._file.fileno()):
+            self._file.close()
+            raise TrainingError(f"another run is writing to {path.parent}. Wait for it, or choose another folder.")
+
+    def keep(self, steps: int) -> None:
+        """Drop the lines after the first `steps`, and any that was cut short."""
+        with self._writing(), self._path.open("rb") as file:
+            self._file.truncate(sum(len(line) for line in islice(file, steps) if line.endswith(b"\n")))
+
+    def add(
+        self, step: int, epoch: int, loss: float, lr: float, seconds: float, more: Mapping[str, float] | None
+    ) -> None:
+        # json.dumps would take a tenth of a small net's step.
+        line = f'{{"step": {step}, "epoch": {epoch}, "loss": {loss:.9g}, "lr": {lr:.9g}, "seconds": {seconds:.6f}'
+        for name, value in more.items() if more else ():
+            line += f', "{name}": {json.dumps(value if math.isfinite(value) else None)}'
+        self._lines.append(line + "}\n")
+
+    def flush(self) -> None:
+        content = "".join(self._lines).encode()
+        self._lines.clear()
+        with self._writing():
+            end = self._file.seek(0, os.SEEK_END)
+            try:
+                while content:
+                    content = content[self._file.write(content) :]
+            except OSError:
+                self._file.truncate(end)
+                raise
+
+    def sync(self) -> None:
+        """Wait until the flushed lines are on the disk."""
+        with self._writing():
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with self._file:
+            self.flush()
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise FileError(
+                f"cannot write {self._path}: {error.strerror}. Free some space or choose another place."
+            ) from error
+
+
+def read_series(path: Path) -> dict[str, Series]:
+    """Each measure in the file, with the steps that have it. Lines that someone has damaged are passed over."""
+    series: dict[str, tuple[array[float], array[float]]] = defaultdict(lambda: (array("d"), array("d")))
+    with path.open("rb") as file:
+        for line in file:
+            with contextlib.suppress(ValueError, LookupError, TypeError):
+                record = json.loads(line)
+                step = float(record["step"])
+                for name, value in record.items():
+                    if isinstance(value, int | float) and math.isfinite(value):
+                        series[name][0].append(step)
+                        series[name][1].append(value)
+    return dict(series)
+
+
+def _lock(descriptor: int) -> bool:
+    if sys.platform != "win32":
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        except OSError:  # Some network file systems have no locks.
+            pass
+    return True

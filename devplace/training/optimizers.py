@@ -1,0 +1,120 @@
+"""Optimizers: in-place updates of a block of parameters, over explicit state."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from devplace.registry import Registry
+from devplace.tensors import Array
+
+if TYPE_CHECKING:
+    from devplace.training.settings import Settings
+
+
+class Optimizer(ABC):
+    """An element-wise update rule. It sees the parameters a block at a time, in any order and on any rank."""
+
+    state_names: tuple[str, ...] = ()
+    """The arrays of state that each parameter has. They start at zero, and checkpoints hold them by these names."""
+    default_lr = 0.01
+
+    def __init__(self, settings: "Settings") -> None:
+        self.settings = settings
+
+    @abstractmethod
+    def update(
+        self, weights: Array, gradient: Array, state: Sequence[Array], scratch: Array, lr: float, count: int
+    ) -> None:
+        """Change `weights` and `state` in place. `gradient` and `scratch` may be overwritten. `count` starts at 1."""
+
+    def _add_weight_decay(self, weights: Array, gradient: Array, scratch: Array) -> None:
+        if self.settings.weight_decay:
+            gradient += np.multiply(weights, self.settings.weight_decay, out=scratch)
+
+
+OPTIMIZERS: Registry[type[Optimizer]] = Registry("optimizer", "devplace.optimizers")
+
+
+@OPTIMIZERS.register("sgd")
+class SGD(Optimizer):
+    """`v = momentum * v + (g + weight_decay * w); w -= lr * v`, or Nesterov's `w -= lr * (g + momentum * v)`."""
+
+    def __init__(self, settings: "Settings") -> None:
+        super().__init__(settings)
+        self.state_names = ("velocity",) if settings.momentum else ()
+
+    def update(
+        self, weights: Array, gradient: Array, state: Sequence[Array], scratch: Array, lr: float, count: int
+    ) -> None:
+        self._add_weight_decay(weights, gradient, scratch)
+        direction = gradient
+        if state:
+            direction = state[0]
+            direction *= self.settings.momentum
+            direction += gradient
+            if self.settings.nesterov:
+                direction = np.multiply(direction, self.settings.momentum, out=scratch)
+                direction += gradient
+        weights -= np.multiply(direction, lr, out=scratch)
+
+
+@OPTIMIZERS.register("adam")
+class Adam(Optimizer):
+    """Kingma and Ba's rule, with weight decay added to the gradient."""
+
+    state_names = ("mean", "mean_square")
+    default_lr = 0.001
+
+    def update(
+        self, weights: Array, gradient: Array, state: Sequence[Array], scratch: Array, lr: float, count: int
+    ) -> None:
+        self._decay(weights, gradient, scratch, lr)
+        mean, mean_square = state
+        beta1, beta2 = self.settings.betas
+        mean *= beta1
+        mean += np.multiply(gradient, 1 - beta1, out=scratch)
+        np.square(gradient, out=scratch)
+        scratch *= 1 - beta2
+        mean_square *= beta2
+        mean_square += scratch
+        # Both bias corrections are folded into two scalars, which saves a pass.
+        correction = math.sqrt(1 - beta2**count)
+        np.sqrt(mean_square, out=scratch)
+        scratch += self.settings.epsilon * correction
+        np.divide(mean, scratch, out=scratch)
+        scratch *= lr * correction / (1 - beta1**count)
+        weights -= scratch
+
+    def _decay(self, weights: Array, gradient: Array, scratch: Array, lr: float) -> None:
+        self._add_weight_decay(weights, gradient, scratch)
+
+
+@OPTIMIZERS.register("adamw")
+class AdamW(Adam):
+    """Adam, with weight decay applied to the weights themselves."""
+
+    def _decay(self, weights: Array, gradient: Array, scratch: Array, lr: float) -> None:
+        if self.settings.weight_decay:
+            weights *= 1 - lr * self.settings.weight_decay
+
+
+@OPTIMIZERS.register("adagrad")
+class AdaGrad(Optimizer):
+    """Each weight's step is divided by the root of the sum of its squared gradients."""
+
+    state_names = ("sum_of_squares",)
+
+    def update(
+        self, weights: Array, gradient: Array, state: Sequence[Array], scratch: Array, lr: float, count: int
+    ) -> None:
+        self._add_weight_decay(weights, gradient, scratch)
+        (sum_of_squares,) = state
+        sum_of_squares += np.square(gradient, out=scratch)
+        np.sqrt(sum_of_squares, out=scratch)
+        scratch += self.settings.epsilon
+        np.divide(gradient, scratch, out=scratch)
+        scratch *= lr
+        weights -= scratch

@@ -1,0 +1,88 @@
+"""What a run is asked to do. Checking it imports nothing heavy, so that a wrong call fails before ranks start."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from devplace.errors import UsageError
+
+SCHEDULES = ("constant", "step", "cosine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is an option of `devplace train`, with dashes for underscores. docs/training.md explains them."""
+
+    loss: str | None = None
+    output: str | None = None
+    target: str | None = None
+    freeze: Sequence[str] = ()
+
+    steps: int | None = None
+    epochs: int | None = None
+    batch_size: int = 64
+    accumulate: int = 1
+    shuffle: bool = True
+    seed: int | None = None
+
+    optimizer: str = "sgd"
+    lr: float | None = None
+    momentum: float = 0.0
+    nesterov: bool = False
+    betas: tuple[float, float] = (0.9, 0.999)
+    epsilon: float = 1e-8
+    weight_decay: float = 0.0
+    clip_norm: float | None = None
+
+    schedule: str = "constant"
+    warmup_steps: int = 0
+    decay_at: Sequence[int] = ()
+    decay_factor: float = 0.1
+
+    device: str | None = None
+    fallback: Sequence[str] = ()
+    tuning: bool = True
+    threads: int | None = None
+    strategy: str = "allreduce"
+    strategy_options: Mapping[str, str] = field(default_factory=dict)
+    sync_batch_norm: bool = False
+    stall_seconds: float | None = None
+
+    checkpoint_every: int = 1000
+    eval_every: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("freeze", "fallback"):
+            globs = getattr(self, name)
+            object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
+        object.__setattr__(self, "decay_at", tuple(self.decay_at))
+        if problem := next(self._problems(), None):
+            raise UsageError(problem)
+
+    def _problems(self) -> Iterator[str]:
+        least = dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every"), 1)
+        for name, lowest in (least | dict.fromkeys(("seed", "warmup_steps", "checkpoint_every"), 0)).items():
+            if (count := getattr(self, name)) is not None and (not isinstance(count, int) or count < lowest):
+                yield f"{option(name)} must be a whole number from {lowest} up, not {count!r}."
+        for name in ("lr", "weight_decay", "decay_factor"):
+            if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
+                yield f"{option(name)} must be a number from 0 up, not {value}."
+        for name in ("epsilon", "clip_norm", "stall_seconds"):
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+                yield f"{option(name)} must be a number above 0, not {value}."
+        for name, value in (("momentum", self.momentum), *(("betas", beta) for beta in self.betas)):
+            if not 0 <= value < 1:
+                yield f"{option(name)} must be at least 0 and below 1, not {value}."
+        if self.steps and self.epochs:
+            yield "--steps and --epochs exclude each other. Give one of them."
+        if self.nesterov and not (self.momentum and self.optimizer == "sgd"):
+            yield "--nesterov needs --optimizer sgd and a --momentum above 0."
+        if self.schedule not in SCHEDULES:
+            yield f"there is no schedule named {self.schedule!r}. Choose one of: {', '.join(SCHEDULES)}."
+        if self.decay_at and self.schedule != "step":
+            yield "--decay-at needs --schedule step."
+
+
+def option(name: str) -> str:
+    """How the command line spells a field."""
+    return f"--{name.replace('_', '-')}"

@@ -1,0 +1,146 @@
+"""`Trainer`. ONNX and ONNX Runtime are imported only by the processes that train, not by one that starts ranks."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from devplace import tracing
+from devplace.devices import Device, Generator, current_device
+from devplace.distributed import Communicator, connect, create_strategy, must_launch, spawn
+from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
+from devplace.files import PathLike
+from devplace.training.folder import check_folder
+from devplace.training.optimizers import OPTIMIZERS, Optimizer
+from devplace.training.reports import Progress, Result
+from devplace.training.settings import Settings
+
+if TYPE_CHECKING:
+    import onnx
+
+    from devplace.data import ImageOptions
+    from devplace.export.signature import InputSpecs
+    from devplace.net import Model
+    from devplace.training.feed import Data
+    from devplace.training.job import Job
+
+
+class Trainer:
+    """Trains a Caffe2 net or an ONNX model, which is left as it is. The other keywords are the fields of `Settings`.
+
+    `model` may be a path; `init` then names the weights of a Caffe2 net. `data` and `eval_data` are paths, datasets or
+    arrays by name. `generator` takes the place of `seed`. `inputs` is as for `to_onnx`, and is rarely needed.
+    """
+
+    def __init__(
+        self,
+        model: "Model | onnx.ModelProto | PathLike",
+        data: "Data",
+        *,
+        eval_data: "Data | None" = None,
+        init: PathLike | None = None,
+        inputs: "InputSpecs | None" = None,
+        images: "ImageOptions | None" = None,
+        generator: Generator | None = None,
+        **settings: Any,
+    ) -> None:
+        for name in settings.keys() - Settings.__dataclass_fields__.keys():
+            raise UsageError(f"a Trainer has no setting {name!r}.{suggestion(name, Settings.__dataclass_fields__)}")
+        device = settings.get("device") or current_device()
+        self.settings = Settings(**{**settings, "device": device and str(device)})
+        self.model, self.data, self.eval_data = model, data, eval_data
+        self.init, self.inputs, self.images = init, inputs, images
+        if generator is not None and self.settings.seed is not None:
+            raise UsageError("a generator and a seed exclude each other. Give one of them.")
+        self.generator = generator if self.settings.seed is None else Generator(self.settings.seed)
+        self._check_choices()
+
+    def fit(
+        self,
+        folder: PathLike,
+        *,
+        ranks: int | None = None,
+        resume: bool = False,
+        overwrite: bool = False,
+        progress: Callable[[Progress], object] | None = None,
+        profile: PathLike | None = None,
+    ) -> Result:
+        """Train, and leave the model, the checkpoint, the metrics and the curves in `folder`.
+
+        Under mpiexec or srun, every rank calls this. Otherwise `ranks` starts so many processes. Rank 0 calls
+        `progress` a few times a second. `profile` names a file for the timeline.
+        """
+        if ranks and must_launch(ranks):
+            check_folder(Path(folder), (), resume=resume, overwrite=overwrite)
+            return spawn(ranks, self._fit, Path(folder), resume, overwrite, progress, profile)
+        return self._fit(Path(folder), resume, overwrite, progress, profile)
+
+    def plan(self, ranks: int | None = None) -> dict[str, Any]:
+        """What `fit` would do, as plain data: devices, shares, weights, buckets and bytes. It needs no device."""
+        from devplace.training.plan import describe
+
+        with self._as_rank() as communicator:
+            hosts = (ranks,) if ranks and must_launch(ranks) else communicator.hosts
+            return describe(self._job(sum(hosts)), hosts, communicator)
+
+    def _fit(
+        self,
+        folder: Path,
+        resume: bool,
+        overwrite: bool,
+        progress: Callable[[Progress], object] | None,
+        profile: PathLike | None,
+    ) -> Result:
+        with self._as_rank() as communicator:
+            if communicator.rank == 0:
+                check_folder(folder, (), resume=resume, overwrite=overwrite)
+            from devplace.training.profiles import recording
+            from devplace.training.run import train
+
+            with recording(profile, communicator) as totals:
+                with tracing.span("read the model and the data"):
+                    job = self._job(communicator.size)
+                if communicator.rank == 0:
+                    check_folder(folder, job.task.source.files, resume=resume, overwrite=overwrite)
+                result = train(job, communicator, folder, resume, progress)
+            return replace(result, profile=tuple(totals))
+
+    @contextlib.contextmanager
+    def _as_rank(self) -> Iterator[Communicator]:
+        communicator = connect(self.settings.stall_seconds)
+        with communicator.guard(), warnings.catch_warnings():
+            if communicator.rank:
+                warnings.simplefilter("ignore", DevplaceWarning)
+            yield communicator
+
+    def _job(self, ranks: int) -> "Job":
+        from devplace.data import ImageOptions
+        from devplace.training.feed import Samples
+        from devplace.training.job import Job, open_source
+        from devplace.training.task import Task
+
+        source, images = open_source(self.model, self.init, self.generator), self.images or ImageOptions()
+        task = Task(source, Samples(self.data, images, source.image_options), self.settings, self.inputs or {}, ranks)
+        held_out = None if self.eval_data is None else Samples(self.eval_data, images, source.image_options)
+        return Job(task, None if held_out is None else task.held_out(held_out), self.settings, self.generator)
+
+    def _check_choices(self) -> None:
+        settings = self.settings
+        try:
+            optimizer = OPTIMIZERS.resolve(settings.optimizer)
+            strategy = create_strategy(settings.strategy, settings.strategy_options)
+        except PluginError as error:
+            raise UsageError(str(error)) from error
+        if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
+            raise UsageError(f"{settings.optimizer} is not an optimizer. Derive it from devplace.training.Optimizer.")
+        if settings.sync_batch_norm and not strategy.in_step:
+            raise UsageError(
+                f"--sync-batch-norm needs ranks that are in step, and under {settings.strategy} they are not. "
+                "Leave it out, or use allreduce or parameter-server."
+            )
+        if settings.eval_every and self.eval_data is None:
+            raise UsageError("--eval-every needs --eval-data.")
+        if settings.device:
+            Device.parse(settings.device)
