@@ -1,6 +1,5 @@
 """Choosing a convolution's form by its shapes, and the two forms that are one matrix product."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +8,8 @@ import numpy as np
 from devplace.graph import Value
 from devplace.graph.windows import Window, sliding_windows
 from devplace.tuning import banded, tiles
-from devplace.tuning.images import OUTSIDE, Image, Layer, fixed_sizes, likely_batch, take_rows, window_rows
-from devplace.tuning.winograd import MOST_TAPS_PER_PHASE, scheme_for
+from devplace.tuning.images import OUTSIDE, Image, Layer, fixed_sizes, take_rows, window_rows
+from devplace.tuning.winograd import largest_tile, schemes_for
 
 _FEW_CHANNELS = 4
 _LONGEST_BAND = 16
@@ -28,47 +27,43 @@ def convolution(
 ) -> Image | None:
     if w.known_shape is None or not all(isinstance(size, int) for size in w.shape):
         return None
-    inputs, outputs, size = fixed_sizes(x)[0], fixed_sizes(layer.y)[0], fixed_sizes(layer.y)[1:]
+    inputs, outputs = fixed_sizes(x)[0], fixed_sizes(layer.y)[0]
     windows = sliding_windows(x.shape[2:], w.shape[2:], **geometry)
     kernel = w.transpose(2, 3, 1, 0)
     if group == 1 and all(window.taps == 1 for window in windows):
-        y = _pointwise(layer.image(x), kernel, windows, size)
+        y = _pointwise(layer, layer.image(x), kernel, windows)
     elif group == 1 and inputs <= _FEW_CHANNELS:
-        y = _from_patches(x, kernel, windows, size)
-    elif (group == 1 or group == inputs == outputs) and all(map(_suits_winograd, windows)):
-        y = _by_winograd(layer.image(x), kernel, windows, size, depthwise=group > 1)
+        y = _from_patches(layer, x, kernel, windows)
+    elif (group == 1 or group == inputs == outputs) and min(map(largest_tile, windows)) > 1:
+        y = _by_winograd(layer, layer.image(x), kernel, windows, depthwise=group > 1)
     else:
         return None
     return y if bias is None else y.with_value(y.value + y.spread(bias))
 
 
-def _by_winograd(x: Image, w: Value, windows: Sequence[Window], size: tuple[int, int], *, depthwise: bool) -> Image:
-    down, across = map(scheme_for, windows, size)
+def _by_winograd(layer: Layer, x: Image, w: Value, windows: Sequence[Window], *, depthwise: bool) -> Image:
+    down, across = schemes_for(windows, layer.size, layer.batch)
     transform = w.g.constant(np.kron(down.kernel, across.kernel), w.dtype)
     kernel = (transform @ w.flatten(2)).reshape([transform.dim(0), *w.dims[2:]])
     # Without padding, a small image has far more tiles than its result, and `tiles` would go back over all of them.
     shrinks = any(window.stride == 1 and window.before + window.after < window.taps - 1 for window in windows)
     if shrinks and not depthwise and max(x.rows.shape) <= _LONGEST_BAND:
-        return banded.convolve(x, kernel, down.forward, across.forward, size)
-    return tiles.convolve(x, kernel, down, across, size, depthwise=depthwise)
+        return banded.convolve(x, kernel, down.forward, across.forward, layer.size)
+    return tiles.convolve(layer, x, kernel, down, across, depthwise=depthwise)
 
 
-def _suits_winograd(window: Window) -> bool:
-    return window.dilation == 1 and math.ceil(window.taps / window.stride) <= MOST_TAPS_PER_PHASE
-
-
-def _pointwise(x: Image, kernel: Value, windows: Sequence[Window], size: tuple[int, int]) -> Image:
+def _pointwise(layer: Layer, x: Image, kernel: Value, windows: Sequence[Window]) -> Image:
     if any((window.stride, window.before, window.after) != (1, 0, 0) for window in windows):
-        rows = tiles.likely_rows(size, x.likely_batch, fixed_sizes(kernel)[2])
+        rows = tiles.likely_rows(layer, fixed_sizes(kernel)[2])
         x = Image(take_rows(x.value, window_rows(x.rows, windows, rows).ravel()), rows)
     return x.with_value(x.value @ kernel.flatten(3))
 
 
-def _from_patches(x: Value, kernel: Value, windows: Sequence[Window], size: tuple[int, int]) -> Image:
+def _from_patches(layer: Layer, x: Value, kernel: Value, windows: Sequence[Window]) -> Image:
     """im2col. With so few channels, the rows that are gathered hold the batch alone."""
     channels, height, width = fixed_sizes(x)
     outputs = fixed_sizes(kernel)[2]
-    rows = tiles.likely_rows(size, likely_batch(x.shape[0]), outputs)
+    rows = tiles.likely_rows(layer, outputs)
     pixels = window_rows(np.arange(height * width).reshape(height, width), windows, rows).T[:, None]
     planes = np.arange(channels)[:, None] * height * width
     patches = take_rows(x.flatten().transpose(), np.where(pixels == OUTSIDE, OUTSIDE, pixels + planes))

@@ -7,7 +7,7 @@ from devplace.graph.derivatives import Gradients, Step
 from devplace.tuning.images import Image, Layer
 
 ELEMENTWISE_OPERATORS = """Abs Add Clip Div Elu Erf Exp Gelu HardSigmoid HardSwish Identity LeakyRelu Log Max Min Mish
-    Mul Neg PRelu Pow Reciprocal Relu Selu Sigmoid Softplus Softsign Sqrt Sub Sum Tanh""".split()  # noqa: SIM905
+    Mul Neg PRelu Pow Reciprocal Relu Selu Sigmoid Softplus Softsign Sqrt Sub Sum Tanh""".split()
 
 # Takes the smallest normal float32 above 1.
 _STEEPEST_SLOPE = 2.0**127

@@ -40,10 +40,6 @@ class Image:
     def channels(self) -> int:
         return cast(int, self.value.shape[2])
 
-    @property
-    def likely_batch(self) -> int:
-        return likely_batch(self.value.shape[1])
-
     def plain(self) -> Value:
         """Shaped [batch, channels, height, width]."""
         matrix = take_rows(self.value, self.rows.ravel()).flatten().transpose()
@@ -66,11 +62,6 @@ def is_image(x: Value) -> bool:
     sizes = x.known_shape or ()
     is_fixed = len(sizes) == 4 and all(isinstance(size, int) and size > 0 for size in sizes[1:])
     return is_fixed and x.dtype in (np.float32, np.float64)
-
-
-def likely_batch(batch: int | str) -> int:
-    """The size to tune for. The results are right for any other."""
-    return max(batch, 1) if isinstance(batch, int) else _ASSUMED_BATCH
 
 
 def fixed_sizes(x: Value) -> tuple[int, int, int]:
@@ -133,6 +124,18 @@ class Layer:
     y: Value
     images: dict[ir.Value, Image]
     """The values that exist in the tuned layout so far."""
+    threads: int
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The output's height and width."""
+        return fixed_sizes(self.y)[1:]
+
+    @property
+    def batch(self) -> int:
+        """The size to tune for. The results are right for any other."""
+        batch = self.y.shape[0]
+        return max(batch, 1) if isinstance(batch, int) else _ASSUMED_BATCH
 
     def tuned(self, x: Value) -> Image | None:
         return self.images.get(x.ir)

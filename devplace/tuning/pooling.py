@@ -8,8 +8,8 @@ import numpy as np
 from devplace.graph import Value
 from devplace.graph.windows import Window, sliding_windows
 from devplace.tensors import Array
+from devplace.tuning.images import Image, Layer, in_row_order, take_rows, tap_positions, window_rows
 from devplace.tuning.tiles import likely_rows
-from devplace.tuning.images import Image, Layer, fixed_sizes, in_row_order, take_rows, tap_positions, window_rows
 
 
 def max_pool(
@@ -57,5 +57,5 @@ def reduce_mean(layer: Layer, x: Value, axes: Value | None = None, **settings: A
 
 def _gather_taps(layer: Layer, x: Image, windows: Sequence[Window], fill: float) -> tuple[Value, Array]:
     """Shaped [pixels, taps, batch, channels], and the rows of the result."""
-    rows = likely_rows(fixed_sizes(layer.y)[1:], x.likely_batch, x.channels)
+    rows = likely_rows(layer, x.channels)
     return take_rows(x.value, window_rows(x.rows, windows, rows), fill), rows

@@ -45,6 +45,7 @@ def rewrite_for_training(
     tuned: bool = True,
     uses_batch_statistics: Callable[[ir.Node], bool] = lambda node: True,
     synchronised: bool = False,
+    threads: int = 1,
 ) -> TrainingGraph:
     """A forward graph in opset 21, ready to differentiate. `model` is left as it is, and `parameters` are inputs of it.
 
@@ -52,7 +53,7 @@ def rewrite_for_training(
     the others use their running statistics. All graph inputs and outputs stay, in their order.
 
     `tuned` turns on the rewrites for the CPU. The layouts are the same for every batch size. It may be free, but a
-    fixed one gives a faster graph.
+    fixed one gives a faster graph. So does the right number of `threads`, those that will run it.
 
     With `synchronised`, each sum over the batch passes through an Identity that carries the metadata key
     `devplace.graph.metadata.GLOBAL_SUM`, and so does its gradient. The caller cuts the graph at these, and feeds each
@@ -66,7 +67,7 @@ def rewrite_for_training(
             if operator_of(node) == "BatchNormalization":
                 rewriter.batch_norm(node, uses_batch_statistics(node))
             elif tuned:
-                rewriter.tune(node)
+                rewriter.tune(node, threads)
     result = rewriter.finish()
     if not tuned:
         return TrainingGraph(result, {}, rewriter.statistics)
@@ -85,12 +86,12 @@ class _Rewriter:
         self._synchronised = synchronised
         self._images: dict[ir.Value, Image] = {}
 
-    def tune(self, node: ir.Node) -> None:
+    def tune(self, node: ir.Node, threads: int) -> None:
         form, (output, *others) = _TUNED_FORMS.get(operator_of(node)), node.outputs
         if form is None or any(map(_is_read, others)) or any(v is not None and v.type is None for v in node.inputs):
             return
         inputs = [None if value is None else self.g.wrap(value) for value in node.inputs]
-        layer = Layer(node, self.g.wrap(output), self._images)
+        layer = Layer(node, self.g.wrap(output), self._images, threads)
         if is_image(layer.y) and (image := form(layer, *inputs, **attributes_of(node))):
             self._images[output] = image
 

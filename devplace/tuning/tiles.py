@@ -19,8 +19,8 @@ from devplace.graph.derivatives import Gradients, Step, attach_rule
 from devplace.graph.nodes import values_read
 from devplace.graph.windows import Window
 from devplace.tensors import Array, TensorSpec
-from devplace.tuning.images import OUTSIDE, Image, compacted, mix_pixels, rows_at, take_rows
-from devplace.tuning.winograd import Scheme, Sweep, scheme_for
+from devplace.tuning.images import OUTSIDE, Image, Layer, compacted, mix_pixels, rows_at, take_rows
+from devplace.tuning.winograd import Scheme, Sweep, schemes_for
 
 _FEWEST_ROWS = 64
 _LARGEST_JOINT_TRANSFORM = 16 * 36
@@ -34,16 +34,17 @@ class Tiling:
     down: Sweep
     across: Sweep
     size: tuple[int, ...]
-    wanted_group: int
+    wanted_group: float
 
     @property
     def grid(self) -> tuple[int, int]:
         return math.ceil(self.size[0] / self.down.tile), math.ceil(self.size[1] / self.across.tile)
 
-    @property
+    @functools.cached_property
     def group(self) -> int:
         tiles = math.prod(self.grid)
-        return next((count for count in range(self.wanted_group, tiles) if tiles % count == 0), tiles)
+        divisors = (count for count in range(1, tiles + 1) if tiles % count == 0)
+        return min(divisors, key=lambda count: abs(math.log(count / self.wanted_group)))
 
     def source_rows(self, rows: Array) -> Array:
         """The rows of the source that each turn reads."""
@@ -73,17 +74,17 @@ class Tiling:
         return by_tile.reshape(-1, self.group, *by_tile.shape[2:]).transpose(0, 2, 3, 1)
 
 
-def likely_rows(size: tuple[int, int], batch: int, channels: int) -> Array:
+def likely_rows(layer: Layer, channels: int) -> Array:
     """The order of pixels that a 3x3 convolution gives. Layers that can choose take it, which spares reordering."""
-    down, across = (scheme_for(Window(3, 1, 1, 1, 1), length).forward for length in size)
-    return Tiling(down, across, size, _wanted_group(batch, channels)).rows
+    down, across = schemes_for([Window(3, 1, 1, 1, 1)] * 2, layer.size, layer.batch)
+    return Tiling(down.forward, across.forward, layer.size, _wanted_group(layer, channels)).rows
 
 
-def convolve(x: Image, kernel: Value, down: Scheme, across: Scheme, size: tuple[int, int], *, depthwise: bool) -> Image:
+def convolve(layer: Layer, x: Image, kernel: Value, down: Scheme, across: Scheme, *, depthwise: bool) -> Image:
     """`kernel` is transformed already, and shaped [points, inputs, outputs], with one input where it is depthwise."""
-    batch, outputs = x.likely_batch, cast(int, kernel.shape[2])
-    forward = Tiling(down.forward, across.forward, size, _wanted_group(batch, outputs, depthwise))
-    backward = Tiling(down.backward, across.backward, x.rows.shape, _wanted_group(batch, x.channels, depthwise))
+    outputs = cast(int, kernel.shape[2])
+    forward = Tiling(down.forward, across.forward, layer.size, _wanted_group(layer, outputs, depthwise))
+    backward = Tiling(down.backward, across.backward, x.rows.shape, _wanted_group(layer, x.channels, depthwise))
     reader = _Reader(x, forward)
 
     def turn(*slices: Value) -> list[Value]:
@@ -115,7 +116,8 @@ class _Backward:
         wanted = self.backward.result_rows(self.input_rows)
         tiles = take_rows(x, wanted.reshape(len(wanted), -1))
         running = [step.g.full(kernel.dims, 0, kernel.dtype)] if needs_kernel and len(wanted) > 1 else []
-        turned = kernel.transpose(0, 2, 1)
+        # Many turns share one transposed copy. A lone one does without: ONNX Runtime folds that into its product.
+        shared = kernel.transpose(0, 2, 1) if len(wanted) > 1 else None
         down, across = self.backward.down.decode, self.backward.across.decode
 
         def turn(*slices: Value) -> list[Value]:
@@ -124,6 +126,7 @@ class _Backward:
             if needs_kernel:
                 results.append(step.g.op("Sum", *totals, self._of_kernel(tile, dy)))
             if needs_x:
+                turned = kernel.transpose(0, 2, 1) if shared is None else shared
                 products = dy * kernel if self.depthwise else dy @ turned
                 results.append(_transform(products, down, across))
             return results
@@ -197,7 +200,7 @@ def _scan(body: Callable[..., list[Value]], sequences: Sequence[Value], states: 
     return g.node("Scan", [*states, *sequences], attributes, specs)
 
 
-def _wanted_group(batch: int, channels: int, depthwise: bool = False) -> int:
+def _wanted_group(layer: Layer, channels: int, depthwise: bool = False) -> float:
     """Enough tiles that a turn outweighs its fixed costs, and each product the packing of its kernel."""
     rows = max(_FEWEST_VALUES_PER_POINT / channels, 1 if depthwise else max(_FEWEST_ROWS, channels))
-    return math.ceil(rows / batch)
+    return rows * layer.threads / layer.batch

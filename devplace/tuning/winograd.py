@@ -1,7 +1,9 @@
 """The matrices of Winograd's convolution along one axis, forward and backward, for any stride."""
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +14,8 @@ from devplace.tensors import Array
 # With infinity these make 8 points. More of them would cost too much precision in float32.
 _FINITE_POINTS = (0, 1, -1, 2, -0.5, 0.5, -2)
 _LARGEST_TILE = 4
-
-MOST_TAPS_PER_PHASE = len(_FINITE_POINTS)
+# Transforming, packing and keeping one point of the kernel costs about as much as multiplying this many rows by it.
+_KERNEL_COST_IN_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -42,12 +44,31 @@ class Scheme:
     """From the gradient of the output to that of the input."""
 
 
+def schemes_for(windows: Sequence[Window], size: Sequence[int], batch: int) -> list[Scheme]:
+    """For each axis of a result of this size, with the tile that costs least."""
+
+    def cost(schemes: Sequence[Scheme]) -> int:
+        tiles = (math.ceil(length / scheme.forward.tile) for length, scheme in zip(size, schemes, strict=True))
+        return math.prod(len(scheme.kernel) for scheme in schemes) * (math.prod(tiles) * batch + _KERNEL_COST_IN_ROWS)
+
+    return list(min(itertools.product(*map(_candidates, windows)), key=cost))
+
+
+def largest_tile(window: Window) -> int:
+    """Less than 1 where the method does not apply."""
+    longest_phase = math.ceil(window.taps / window.stride)
+    return min(_LARGEST_TILE, len(_FINITE_POINTS) + 2 - longest_phase) if window.dilation == 1 else 0
+
+
 @functools.cache
-def scheme_for(window: Window, outputs: int) -> Scheme:
+def _candidates(window: Window) -> list[Scheme]:
+    return [_scheme(window, tile) for tile in range(1, largest_tile(window) + 1)]
+
+
+def _scheme(window: Window, tile: int) -> Scheme:
     """A stride of s makes s phases: convolutions of stride 1, each of every s-th tap with every s-th pixel."""
     stride = window.stride
     phases = [np.arange(first, window.taps, stride) for first in range(min(stride, window.taps))]
-    tile = _tile_size(outputs, [len(taps) for taps in phases])
     kernels, forward, backward = [], [], []
     for first, taps in enumerate(phases):
         encode, kernel, decode = _toom_cook(tile, len(taps))
@@ -61,12 +82,6 @@ def scheme_for(window: Window, outputs: int) -> Scheme:
     return Scheme(np.vstack(kernels), _merged(forward, stride * tile), _merged(backward, tile))
 
 
-def _tile_size(outputs: int, phases: list[int]) -> int:
-    """The one with the fewest products; among equals, the smallest."""
-    sizes = range(1, min(_LARGEST_TILE, len(_FINITE_POINTS) + 2 - max(phases)) + 1)
-    return min(sizes, key=lambda tile: math.ceil(outputs / tile) * sum(tile + taps - 1 for taps in phases))
-
-
 def _merged(phases: list[tuple[Array, Array, Array]], step: int) -> Sweep:
     offsets = np.unique(np.concatenate([own for own, _, _ in phases]))
     encoders = [encode @ (own[:, None] == offsets) for own, encode, _ in phases]
@@ -77,6 +92,8 @@ def _toom_cook(tile: int, taps: int) -> tuple[Array, Array, Array]:
     """The transforms of the data, of the kernel and of the products: polynomial multiplication, transposed."""
     if taps == 1:
         return np.eye(tile), np.ones((tile, 1)), np.eye(tile)
+    if tile == 1:
+        return np.eye(taps), np.eye(taps), np.ones((1, taps))
     points = np.array(_FINITE_POINTS[: tile + taps - 2], np.float64)
 
     def evaluation(terms: int) -> Array:

@@ -36,7 +36,7 @@ def assert_same_results(net, tolerance=1e-10, **options):
         ("Scan", (2, 5, 11, 12), 3, {"kernel": (7, 2), "strides": [2, 3], "pads": [3, 1, 3, 0]}),
         ("Scan", (1, 5, 4, 9), 2, {"kernel": (1, 7), "pads": [0, 3, 0, 3]}),
         ("MatMul", (2, 5, 3, 3), 3, {}),
-        ("Scan", (2, 5, 2, 2), 3, {"pads": [6, 0, 6, 1]}),
+        ("Scan", (2, 5, 2, 2), 3, {"pads": [6, 0, 6, 2]}),
         ("Scan", (2, 5, 6, 5), 3, {"kernel": (2, 4), "auto_pad": "SAME_LOWER"}),
         ("Scan", (2, 6, 7, 8), 6, {"group": 6, "bias": True, **SAME}),
         ("Scan", (2, 2, 9, 8), 2, {"group": 2, "kernel": (5, 5), "strides": [2, 2], "pads": [2, 2, 2, 2]}),
@@ -73,6 +73,13 @@ def test_every_form_of_convolution_reads_the_pixel_order_of_every_other():
         net = ImageNet((2, 5, 9, 9))
         net.conv(net.conv("x", 5, 5, **first), 5, 5, **second)
         assert_same_results(net)
+
+
+@pytest.mark.parametrize("threads", [2, 16])
+def test_the_number_of_threads_does_not_change_the_results(threads):
+    net = ImageNet((64, 16, 8, 12), np.float32)
+    net.conv("x", 16, 16, **SAME)
+    assert_same_results(net, 2e-5, threads=threads)
 
 
 @pytest.mark.parametrize("wrt", ["x", "p0"])

@@ -36,7 +36,7 @@ def parametric_relu(step: Step, x: Value, slope: Value) -> Gradients:
 
 @rule("Elu")
 def elu(step: Step, x: Value, *, alpha: float = 1.0) -> Gradients:
-    return [step.dy * _one_or(x > 0, _exp_of_negative_part(x) * alpha)]
+    return [step.dy * _one_or(x >= 0, _exp_of_negative_part(x) * alpha)]
 
 
 @rule("Selu")

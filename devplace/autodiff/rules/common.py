@@ -78,7 +78,7 @@ def constant_integers(value: Value, what: str) -> list[int]:
 
 def shares_ties(step: Step) -> bool:
     """Whether equal maxima divide a gradient. In a converted net each gets all of it, as where the net came from."""
-    return metadata.SOURCE_TYPE not in step.node.metadata_props
+    return step.g.model.producer_name != "devplace" or metadata.SOURCE_TYPE not in step.node.metadata_props
 
 
 def spread_over_extremes(step: Step, is_extreme: Value, dy: Value, axes: list[int]) -> Value:
