@@ -126,19 +126,30 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
     if (folder / "failure").exists():
         message, status = json.loads((folder / "failure").read_text())
         raise (UsageError if status == 2 else TrainingError)(message)
-    deaths = {rank: os.WTERMSIG(ending) for rank, ending in enumerate(endings) if os.WIFSIGNALED(ending)}
-    if received and (deaths or job.returncode < 0):
+    return _exit_status(endings, job.returncode, interrupted=bool(received))
+
+
+def _exit_status(endings: list[int], of_mpiexec: int, *, interrupted: bool) -> int:
+    """Rank 0 speaks for the job, so its exit status is the job's. Any other bad ending is raised."""
+    statuses = [os.waitstatus_to_exitcode(ending) for ending in endings] or [0]
+    if statuses[0] > 0:
+        return statuses[0]
+    deaths = {rank: -status for rank, status in enumerate(statuses) if status < 0}
+    if interrupted and (deaths or of_mpiexec < 0):
         raise TrainingError("the job was interrupted before it could save. An earlier checkpoint, if any, is kept.")
+    if (status := max(statuses)) > 0:
+        raise TrainingError(f"rank {statuses.index(status)} exited with status {status}, which ends the job.")
     if deaths:
-        raise TrainingError(_describe_deaths(endings, deaths))
-    return job.returncode if job.returncode >= 0 else 128 - job.returncode
+        raise TrainingError(_describe_deaths(deaths))
+    if of_mpiexec < 0:
+        raise TrainingError(
+            f"mpiexec was killed by signal {-of_mpiexec}. Go on from the last checkpoint with --resume."
+        )
+    return of_mpiexec
 
 
-def _describe_deaths(endings: list[int], deaths: dict[int, int]) -> str:
-    # mpiexec kills the survivors with SIGKILL, so any other ending is the cause.
-    for rank, ending in enumerate(endings):
-        if ending and rank not in deaths:
-            return f"rank {rank} exited with status {os.WEXITSTATUS(ending)}, which ends the job. See its output above."
+def _describe_deaths(deaths: dict[int, int]) -> str:
+    # mpiexec kills the survivors with SIGKILL, so any other signal is the cause.
     number = min(deaths.values(), key=lambda number: number == signal.SIGKILL)
     ranks = [rank for rank in deaths if deaths[rank] == number]
     who = name_ranks(ranks) if len(ranks) == 1 else f"one of {name_ranks(ranks)}"
