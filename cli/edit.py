@@ -8,7 +8,7 @@ import typer
 
 from devplace.errors import UsageError
 
-from .console import say, say_json
+from .console import note, say, say_json
 from .options import InitOption, InputsOption, JsonOption, NetArgument, OutputsOption, parse_inputs, refuse_overwriting
 
 
@@ -82,6 +82,8 @@ def command(
     model.save(folder, text=text)
 
     before, now = (Counter(op.type for op in each.net.walk()) for each in (original, model))
+    if fold_batch_norm and (left := now["SpatialBN"] + now["AffineChannel"]):
+        note(f"norms not folded: {left}. One must be in test mode, and the only user of a convolution's result.")
     report = {
         "files": written,
         "operators": now.total(),

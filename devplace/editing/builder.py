@@ -91,9 +91,10 @@ class NetBuilder:
 
     def finish(self, *outputs: str) -> Model:
         """The model so far. By default its outputs are the results that nothing reads."""
-        finished = Editor(self._editor.model())
-        finished.set_outputs(*map(str, outputs or finished.outputs))
-        return finished.model()
+        self._editor.set_outputs(*map(str, outputs or self._editor.outputs))
+        model = self._editor.model()
+        self._editor.set_outputs()
+        return model
 
     def _layer_weights(self, name: str, shape: Sequence[int], bias: bool) -> list[str]:
         weight = self.weight(self._suffixed(name, "w"), initializers.xavier(shape))

@@ -24,7 +24,6 @@ class Draft:
         self.outputs = dict.fromkeys(model.net.external_outputs)
         """Empty while the net declares none."""
         self.specs = dict(model.value_info)
-        self.pruned = False
         declared = model.net.external_inputs
         read = (blob for node in self.ops for blob in self.ops.free_reads(node))
         self.inputs = {blob: None for blob in (*declared, *read) if not self.init.is_written(blob)}
@@ -131,6 +130,18 @@ class Draft:
         if spec is not None:
             self.journal.put(self.specs, blob, spec)
 
+    def drop_unused(self) -> None:
+        """Forget the inputs and the init operators that the net does not need, which also frees their names."""
+        used = set(self.free_blobs())
+        needed = self.init.ancestors(self.init.value(blob).writer for blob in used)
+        for node in [node for node in self.init if node not in needed]:
+            self.init.delete(node)
+        for blob in {*self.inputs, *self.specs} - used:
+            self.journal.drop(self.inputs, blob)
+            self.journal.drop(self.specs, blob)
+        self.journal.assign(self, "_idle_inputs", set())
+        self.journal.assign(self, "_idle_init", set())
+
     def model(self) -> Model:
         if not self.journal.changes:
             return self.original
@@ -152,7 +163,7 @@ class Draft:
 
     def _declared_inputs(self, used: list[str], follow: Callable[[str], str]) -> tuple[str, ...]:
         """Caffe2's Predictor feeds by position, so old inputs keep their order and new ones go before the weights."""
-        idle = () if self.pruned else filter(self.is_given, map(follow, self._idle_inputs))
+        idle = filter(self.is_given, map(follow, self._idle_inputs))
         wanted = {*used, *idle}
         old = [blob for blob in dict.fromkeys(map(follow, self.original.net.external_inputs)) if blob in wanted]
         first_weight = next((index for index, blob in enumerate(old) if not self.is_fed(blob)), len(old))
@@ -165,7 +176,7 @@ class Draft:
         return blob in self.inputs or blob in self.specs
 
     def _init_net(self, wanted: Iterable[str], follow: Callable[[str], str]) -> Net:
-        idle = [] if self.pruned else [node for node in self._idle_init if node in self.init]
+        idle = [node for node in self._idle_init if node in self.init]
         needed = self.init.ancestors([*idle, *(self.init.value(blob).writer for blob in wanted)])
         nodes = [node for node in self.init if node in needed]
         written = {value.blob for node in nodes for value in self.init.written_by(node)}

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from devplace.devices import DeviceOption, current_device
 from devplace.editing import splicing
 from devplace.editing.reading import NetView
+from devplace.editing.renaming import rename_blobs, swap
 from devplace.editing.sequence import Node, Value, order_of
 from devplace.errors import NetError
 from devplace.net import Op
@@ -116,6 +117,19 @@ class Editor(NetView):
         with self.atomic():
             self._weights.set(name, value, resize=resize)
 
+    def unshare(self, weight: str, node: Node) -> str:
+        """Give `node` its own copy of a weight, if anything else uses it. Returns the name that `node` then reads."""
+        draft, value = self._draft, Value(weight, None)
+        if not self.is_constant(weight) or weight not in self._own(node).inputs:
+            raise NetError(f"{weight!r} is not a constant weight of {node}. Name one of its inputs that is.")
+        if draft.ops.reader_count(value) == 1 and not draft.is_output(value):
+            return weight
+        name = self.fresh_name(weight)
+        with self.atomic():
+            self._weights.copy(weight, name)
+            draft.update(node, rename_blobs(node.op, swap(weight, name)))
+        return name
+
     def set_outputs(self, *blobs: str) -> None:
         """Declare the outputs. Each stands for its blob's last value."""
         with self.atomic():
@@ -146,7 +160,7 @@ class Editor(NetView):
                     draft.ops.delete(node)
             for blob, spec in specs.items():
                 draft.make_input(blob, spec)
-            draft.journal.assign(draft, "pruned", True)
+            draft.drop_unused()
 
     def _cut_points(self, blobs: Sequence[str], needed: set[Node]) -> list[Value]:
         draft = self._draft
@@ -163,7 +177,7 @@ class Editor(NetView):
         dtype, shape = self._given_inputs.get(value.blob, (None, None))
         if dtype is not None:
             return TensorSpec(np.dtype(dtype), shape)
-        if shape is None and value.writer is None and self.is_input(value.blob):
+        if shape is None and value.writer is None and self._is_fed(value.blob):
             return None
         spec = self.spec(value.blob, next(iter(self._draft.ops.readers(value)), None))
         if shape is not None:

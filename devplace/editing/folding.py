@@ -58,7 +58,7 @@ def fold_batch_norm(model: Model) -> Model:
 
 
 def _foldable_steps(editor: Editor, conv: Node) -> list[_Step]:
-    if len(conv.inputs) < 2 or not all(_is_constant(editor, blob) for blob in conv.inputs[1:]):
+    if len(conv.inputs) < 2 or not all(map(editor.is_constant, conv.inputs[1:])):
         return []
     if editor.only_consumer(conv) is None:
         return []
@@ -80,7 +80,7 @@ def _step(editor: Editor, node: Node, x: str, channels: _Channels) -> _Step | No
     others = [blob for blob in node.inputs if blob != x]
     if node.type not in (*NORMS, "Mul", "Add") or len(others) != len(node.inputs) - 1 or len(node.outputs) == 0:
         return None
-    if not all(_is_constant(editor, blob) for blob in others):
+    if not all(map(editor.is_constant, others)):
         return None
     if node.inputs[0] != x and (node.type in NORMS or node.args.get("broadcast")):
         return None
@@ -89,7 +89,8 @@ def _step(editor: Editor, node: Node, x: str, channels: _Channels) -> _Step | No
         return None
     values = [array.astype(np.float64).reshape(-1) for array in arrays]
     if node.type not in NORMS:
-        if len(arrays) != 1 or _aligned(node, arrays[0].shape, channels.rank) != channels.shape:
+        # A single value may be the dummy with which the init net fills an input.
+        if len(arrays) != 1 or channels.size == 1 or _aligned(node, arrays[0].shape, channels.rank) != channels.shape:
             return None
         return _Step(node, values[0], 0.0) if node.type == "Mul" else _Step(node, 1.0, values[0])
     if _is_channels_last(node) != channels.last or len(node.outputs) != 1:
@@ -114,20 +115,20 @@ def _aligned(node: Node, shape: tuple[int, ...], rank: int) -> tuple[int, ...]:
 
 
 def _fold(editor: Editor, conv: Node, steps: list[_Step]) -> None:
-    x, weight, *bias = conv.inputs
-    filters = editor.weights[weight]
-    scale, shift = np.ones(1), editor.weights[bias[0]].astype(np.float64).reshape(-1) if bias else np.zeros(1)
+    names = [editor.unshare(blob, conv) for blob in conv.inputs[1:]]
+    filters, *bias = (editor.weights[name] for name in names)
+    scale, shift = np.ones(1), bias[0].astype(np.float64).reshape(-1) if bias else np.zeros(1)
     for step in steps:
         scale, shift = scale * step.scale, shift * step.scale + step.shift
+    editor.set_weight(names[0], _scale_filters(conv, filters, scale))
+    if bias:
+        editor.set_weight(names[1], shift, resize=True)
+    else:
+        names.append(editor.fresh_name(f"{conv.outputs[0]}_b"))
+        editor.add_weight(names[1], shift.astype(filters.dtype), beside=conv)
     result = steps[-1].node.outputs[0]
-    scaled = _scale_filters(conv, filters, scale).astype(filters.dtype)
-    inputs = (
-        x,
-        _store(editor, conv, weight, f"{result}_w", scaled),
-        _store(editor, conv, bias[0] if bias else None, f"{result}_b", shift.astype(filters.dtype)),
-    )
     chain = [conv, *(step.node for step in steps)]
-    folded = replace(conv.op, inputs=inputs, outputs=(result,))
+    folded = replace(conv.op, inputs=(conv.inputs[0], *names), outputs=(result,))
     try:
         editor.replace(chain, folded)
     except NetError:
@@ -146,20 +147,6 @@ def _scale_filters(conv: Node, filters: Array, scale: Array) -> Array:
     per_filter = np.repeat(scale.reshape(groups, -1), len(filters) // groups, axis=0)
     window = range(1, filters.ndim - 1) if _is_channels_last(conv) else range(2, filters.ndim)
     return np.asarray(filters * np.expand_dims(per_filter, tuple(window)))
-
-
-def _store(editor: Editor, conv: Node, old: str | None, stem: str, array: Array) -> str:
-    """Overwrite the weight if it is this convolution's alone, and otherwise make a new one."""
-    if old is not None and editor.is_private(old, conv):
-        editor.set_weight(old, array, resize=True)
-        return old
-    name = editor.fresh_name(stem)
-    editor.add_weight(name, array, beside=conv)
-    return name
-
-
-def _is_constant(editor: Editor, blob: str) -> bool:
-    return blob in editor.weights and editor.producer(blob) is None and not editor.is_input(blob)
 
 
 def _is_channels_last(node: Node) -> bool:

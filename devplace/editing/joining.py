@@ -7,6 +7,7 @@ from devplace.editing.editor import Editor
 from devplace.editing.renaming import Rename, mentioned_blobs, rename_in_net
 from devplace.errors import NetError, UsageError, suggestion
 from devplace.net import Model, Net, Op
+from devplace.net.versions import Dataflow
 
 
 def join(parts: Mapping[str, Model], connect: Mapping[str, str] | None = None) -> Model:
@@ -21,7 +22,7 @@ def join(parts: Mapping[str, Model], connect: Mapping[str, str] | None = None) -
     owners = _owners(scoped, list(parts))
     copies = _connections(scoped, owners, connect or {})
     fed = {copy.outputs[0] for row in copies for copy in row}
-    feeding = {copy.inputs[0] for row in copies for copy in row}
+    feeding = {copy.inputs[0] for row in copies[1:] for copy in row}  # The first row only shares inputs.
     net = Net(
         tuple(op for row, part in zip(copies, scoped, strict=True) for op in (*row, *part.net.ops)),
         name="_".join(filter(None, parts)),
@@ -69,17 +70,18 @@ def _owners(parts: list[Model], scopes: list[str]) -> dict[str, int]:
 
 def _connections(parts: list[Model], owners: dict[str, int], connect: Mapping[str, str]) -> list[list[Op]]:
     """The Copy operators that go before each part."""
-    editors = [Editor(part) for part in parts]
+    free = {blob for part in parts for blob in Dataflow(part.net.ops).free()}
     copies: list[list[Op]] = [[] for _ in parts]
     for target, source in connect.items():
         for blob in (target, source):
             if blob not in owners:
                 raise NetError(f"no part has a blob {blob!r}. Put its scope before it.{suggestion(blob, owners)}")
-        if not _is_free(editors[owners[target]], target):
+        if target not in free:
             raise NetError(f"cannot feed {target!r}: its own net computes it. Cut that net there first.")
-        if source in connect:
+        is_result = owners[source] < owners[target] and source in parts[owners[source]].net.external_outputs
+        if source in connect and not is_result:
             raise NetError(f"cannot feed {target!r} from {source!r}, which is fed too. Name {connect[source]!r}.")
-        if _is_free(editors[owners[source]], source):
+        if source in free and not is_result:
             place = 0  # Before any part can overwrite the shared input.
         elif owners[source] < owners[target]:
             place = owners[target]
@@ -87,8 +89,3 @@ def _connections(parts: list[Model], owners: dict[str, int], connect: Mapping[st
             raise NetError(f"cannot feed {target!r} from {source!r}, which is computed later. Reorder the parts.")
         copies[place].append(Op.make("Copy", source, target))
     return copies
-
-
-def _is_free(editor: Editor, blob: str) -> bool:
-    first = next(iter(editor), None)
-    return (editor.is_input(blob) or blob in editor.weights) and bool(editor.consumers(blob, at=first))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from devplace.editing.draft import Draft
-from devplace.editing.sequence import Node
+from devplace.editing.sequence import Node, Value
 from devplace.editing.weights import Weights
 from devplace.errors import NetError
 from devplace.net import Model
@@ -108,18 +108,14 @@ class NetView:
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The blobs that the net reads and that the init net leaves to the caller, or that have a declared shape."""
-        return tuple(filter(self.is_input, self._draft.free_blobs()))
+        """The blobs that the caller feeds, even where the init net fills them with a dummy."""
+        free = self._draft.free_blobs()
+        fed = set(filter(self._is_fed, free))
+        if any(self._may_be_stub(blob) for blob in free if blob not in fed):
+            from devplace.export import input_names  # Importing onnx takes a second.
 
-    def is_input(self, blob: str) -> bool:
-        return self._draft.is_fed(blob) or blob in self._given_inputs
-
-    def is_private(self, weight: str, node: Node) -> bool:
-        """Whether `node` reads `weight` once and nothing else uses it, so that changing it affects `node` alone."""
-        ops = self._draft.ops
-        value = ops.value(weight)
-        alone = value.writer is None and ops.reader_count(value) == 1 and not self._draft.is_output(value)
-        return alone and self._own(node).inputs.count(weight) == 1
+            fed.update(input_names(self.model()))
+        return tuple(blob for blob in free if blob in fed)
 
     @property
     def outputs(self) -> tuple[str, ...]:
@@ -130,6 +126,10 @@ class NetView:
     def weights(self) -> Mapping[str, Array]:
         """Read-only arrays, which stay views of their file where they can."""
         return self._weights
+
+    def is_constant(self, blob: str) -> bool:
+        """Whether `blob` is a weight that no operator overwrites, and that is not declared as an input."""
+        return blob in self._weights and not self._draft.ops.is_written(blob) and not self._is_fed(blob)
 
     def spec(self, blob: str, at: Node | None = None) -> TensorSpec | None:
         """The type and shape of what `blob` holds just before `at`, or at the end; None if they cannot be inferred.
@@ -145,7 +145,7 @@ class NetView:
 
             model = self.model()
             free = set(self._draft.free_blobs())
-            inputs = {name: spec for name, spec in self._given_inputs.items() if name in free}
+            inputs = {name: spec for name, spec in (self._draft.specs | self._given_inputs).items() if name in free}
             self._shapes = self._draft.journal.revision, blob_specs(model, inputs or None)
         return self._shapes[1].get(version)
 
@@ -153,10 +153,13 @@ class NetView:
         """`stem`, with a number added if a blob has that name."""
         return self._draft.fresh_name(stem)
 
+    def _is_fed(self, blob: str) -> bool:
+        return self._draft.is_fed(blob) or blob in self._given_inputs
+
     def _may_be_stub(self, blob: str) -> bool:
         """Init nets often fill the data input with a dummy. Data comes first among an operator's inputs."""
-        readers = self._draft.ops.mentions(blob)
-        return self.is_input(blob) or any(reader.inputs[:1] == (blob,) for reader in readers)
+        readers = self._draft.ops.readers(Value(blob, None))
+        return self._is_fed(blob) or any(reader.inputs[:1] == (blob,) for reader in readers)
 
     def _loose_ends(self, node: Node) -> list[str]:
         ops = self._draft.ops

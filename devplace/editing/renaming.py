@@ -66,7 +66,7 @@ def holds_nets(op: Op) -> bool:
 
 def _rename_recurrent_arguments(op: Op, rename: Rename) -> Op:
     changes: dict[str, object] = {name: nested_net(op, name) for name in _STEP_NETS}  # Text becomes a net.
-    if rename("timestep") != "timestep" and "timestep" not in op.args:
+    if "timestep" not in op.args and rename("timestep") != "timestep":
         changes["timestep"] = "timestep"
     op = op.with_args(**changes)
 

@@ -33,8 +33,8 @@ def splice(draft: Draft, ops: Sequence[Op], after: Node | None, only: Node | Non
         readers, is_output = [only], False
     nodes += draft.add(ops[1:], nodes[0])
     result = Value(ops[-1].outputs[0], nodes[-1])
+    _refuse_clobbering(draft, nodes, {(reader, source.blob) for reader in _with_end(readers, is_output)})
     _reroute(draft, readers, is_output, source.blob, result)
-    _refuse_clobbering(draft, nodes, {(reader, result.blob) for reader in _with_end(readers, is_output)})
     return nodes
 
 
@@ -65,6 +65,7 @@ def remove(draft: Draft, node: Node) -> None:
 def substitute(draft: Draft, old: Sequence[Node], ops: Sequence[Op]) -> list[Node]:
     """Put `ops` where the last of `old` stands or, if a reused name is in the way there, where the first does."""
     ordered = sorted(set(old), key=order_of)
+    _refuse_tangles(draft, ordered)
     try:
         with draft.journal.atomic():
             return _substitute_at(draft, ordered, ops, ordered[-1])
@@ -72,6 +73,25 @@ def substitute(draft: Draft, old: Sequence[Node], ops: Sequence[Op]) -> list[Nod
         if len(ordered) == 1:
             raise
     return _substitute_at(draft, ordered, ops, ordered[0])
+
+
+def _refuse_tangles(draft: Draft, old: list[Node]) -> None:
+    """The operators must mean the same when they stand side by side: one value for a name going in, and one out."""
+    leaving = set(old)
+    held: dict[str, Value] = {}
+    written = [value for node in old for value in draft.ops.written_by(node)]
+    tangled: list[str] = []
+    for node in old:
+        tangled += [value.blob for value in draft.ops.read_by(node) if held.setdefault(value.blob, value) != value]
+        held.update((value.blob, value) for value in draft.ops.written_by(node))
+    for value in written:
+        if held[value.blob] != value and (draft.is_output(value) or not leaving.issuperset(draft.ops.readers(value))):
+            tangled.append(value.blob)
+    if tangled:
+        raise NetError(
+            f"cannot replace {old[0]} and the others at once: {tangled[0]!r} holds several values that they share "
+            "with the rest of the net. Replace them one at a time."
+        )
 
 
 def _substitute_at(draft: Draft, old: list[Node], ops: Sequence[Op], place: Node) -> list[Node]:

@@ -1,7 +1,6 @@
 """Getting a trained net ready to learn another task: a new head, and a frozen trunk."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
@@ -61,7 +60,7 @@ def freeze(model: Model, up_to: str) -> Model:
         if node not in frozen:
             continue
         for blob in node.inputs:
-            if blob in editor.weights and editor.producer(blob, at=node) is None and not editor.is_input(blob):
+            if editor.is_constant(blob):
                 _stop_gradient(editor, blob, editor.consumers(blob, at=node), frozen)
         for index, blob in enumerate(node.outputs if node.type != "StopGradient" else ()):
             readers = node.consumers(index)
@@ -107,8 +106,8 @@ def _last_layer(editor: Editor) -> Node:
                 pending.append(reader)
     if node.args.get("group", 1) != 1:
         raise _no_head(f"{node} has groups")
-    if node.inputs[1] not in editor.weights:
-        raise _no_head(f"the init net has no fill for {node.inputs[1]!r}, which would give the width of its input")
+    if not all(map(editor.is_constant, node.inputs[1:])):
+        raise _no_head(f"the weights of {node} are not fills of the init net")
     return node
 
 
@@ -117,18 +116,12 @@ def _no_head(reason: str) -> NetError:
 
 
 def _widen(editor: Editor, layer: Node, classes: int, seed: int) -> None:
-    old = editor.weights[layer.inputs[1]]
-    row = old.shape[layer.args.get("axis_w", 1) if layer.type == "FC" else 1 :]
-    arrays = _draw(layer.inputs[1], (classes, *row), seed), np.zeros(classes)
-    names = []
-    for name, array in zip(layer.inputs[1:], arrays, strict=False):
-        if name in editor.weights and editor.is_private(name, layer):
-            editor.set_weight(name, array, resize=True)
-            names.append(name)
-        else:
-            names.append(editor.fresh_name(name))
-            editor.add_weight(names[-1], array.astype(old.dtype), beside=layer)
-    editor.replace(layer, replace(layer.op.with_args(axis_w=None), inputs=(layer.inputs[0], *names)))
+    weight, *bias = (editor.unshare(blob, layer) for blob in layer.inputs[1:])
+    row = editor.weights[weight].shape[layer.args.get("axis_w", 1) :]
+    editor.set_weight(weight, _draw(weight, (classes, *row), seed), resize=True)
+    for name in bias:
+        editor.set_weight(name, np.zeros(classes), resize=True)
+    editor.set_args(layer, axis_w=None)
 
 
 def _add_classifier(editor: Editor, features: str, classes: int, seed: int) -> None:

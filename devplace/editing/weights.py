@@ -10,7 +10,7 @@ from devplace.devices import DeviceOption
 from devplace.editing.draft import Draft
 from devplace.errors import NetError
 from devplace.net import Model, Net, Op
-from devplace.net.fills import fill_ops, fill_spec, is_fill, joins_parts
+from devplace.net.fills import fill_ops, fill_spec, is_fill, is_random, joins_parts
 from devplace.tensors import Array, TensorSpec
 
 
@@ -58,6 +58,11 @@ class Weights(Mapping[str, Array]):
     def add(self, name: str, value: ArrayLike | Op, device_option: DeviceOption | None) -> None:
         self._draft.require_new(name)
         self._append(_fills(name, value), device_option)
+
+    def copy(self, name: str, new: str) -> None:
+        last = self.makers(name)[-1]
+        # A random fill would draw other values under another name.
+        self.add(new, last if is_fill(last) and not is_random(last) else self[name], last.device_option)
 
     def set(self, name: str, value: ArrayLike | Op, *, resize: bool) -> None:
         draft = self._draft

@@ -1,8 +1,8 @@
 """Build small training nets with Caffe2's own helpers, for the tests of the ready-made edits.
 
-Usage: record_training_nets.py tests/editing/recorded
+Usage: record_training_nets.py tests/editing/recorded (Caffe2's helpers need networkx)
 
-Caffe2's helpers need networkx. Each net is trained for a few steps. Its folder holds the training net, the trained workspace as an init net,
+Each net is trained for a few steps. Its folder holds the training net, the trained workspace as an init net,
 inputs.npz, and in expected.npz what the same layers compute when Caffe2's helpers build them in test mode.
 """
 
