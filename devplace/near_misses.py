@@ -6,6 +6,7 @@ from mmap import mmap
 from devplace.files import decode_text
 
 _HEAD_BYTES = 4096
+_ZIP_TAIL_BYTES = 1 << 17
 _ARCHIVES = {
     rb"PK\x03\x04|PK\x05\x06": "zip",
     rb"\x1f\x8b\x08": "gzip",
@@ -36,6 +37,8 @@ def explain(content: bytes | mmap) -> str | None:
         return "is an HTML page, probably saved by a download that failed. Download the raw file."
     if is_image(head):
         return "is an image. Check the path and the order of the arguments."
+    if head.startswith(b"PK\x03\x04") and b"PK\x05\x06" not in content[-_ZIP_TAIL_BYTES:]:
+        return "is a truncated zip archive or .npz file. Download or save it again."
     if head.startswith(b"PK\x03\x04") and b"/data.pkl" in head[:300]:
         return "is a PyTorch checkpoint. Export the model to ONNX in PyTorch, and pass the .onnx file."
     if head.startswith(b"\x89HDF\r\n"):

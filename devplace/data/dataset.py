@@ -100,7 +100,8 @@ class Dataset:
         # Converting a small array now finds its bad values before the first step, and spares each batch the work.
         arrays = {stored: self._source.arrays[stored] for stored, _ in columns.values()}
         for name, (stored, spec) in columns.items():
-            if arrays[stored].size * spec.dtype.itemsize <= _CONVERT_AHEAD_BYTES:
+            is_ready = arrays[stored].flags.c_contiguous and (arrays[stored].dtype, arrays[stored].shape[1:]) == spec
+            if not is_ready and arrays[stored].size * spec.dtype.itemsize <= _CONVERT_AHEAD_BYTES:
                 arrays[stored] = self._conform(name, arrays[stored], spec)
         return self._with(ArraySource(arrays, self.name), columns)
 
@@ -153,8 +154,9 @@ def column_for(blob: str, columns: Collection[str], what: str) -> str:
     """The column with the blob's name, or else with its name less a scope such as `gpu_0/`."""
     if (key := _find_column(blob, columns)) is not None:
         return key
+    held = f"has {', '.join(map(repr, list(columns)[:10]))}" if columns else "is empty"
     raise DataError(
-        f"{what} has no array named {blob!r}: it has {', '.join(map(repr, list(columns)[:10])) or 'none, and is empty'}."
+        f"{what} has no array named {blob!r}: it {held}."
         f"{suggestion(blob, columns)} Name each array after the blob that it feeds."
     )
 

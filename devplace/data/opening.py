@@ -12,7 +12,7 @@ from devplace.data.images import SUFFIXES, ImageOptions
 from devplace.data.records import RecordSource
 from devplace.errors import DataError, FileError
 from devplace.files import PathLike, read_bytes
-from devplace.net.array_files import NpzFile, is_npy, is_npz, parse_npy
+from devplace.net.array_files import NpyFiles, NpzFile, is_npy, is_npz, parse_npy
 from devplace.net.minidb import is_lmdb, is_minidb
 from devplace.net.wire import Buffer
 from devplace.tensors import Array, TensorSpec
@@ -40,15 +40,10 @@ def read_arrays(path: PathLike) -> Mapping[str, Array]:
     path = Path(path)
     if not path.is_dir():
         return _file_arrays(read_bytes(path), path, "an .npz file or a folder of .npy files")
-    arrays = {}
-    for file in files_under(path, (".npy",)):
-        content = read_bytes(file)
-        if mistake := near_misses.explain(content):
-            raise FileError(f"{file} {mistake}")
-        arrays[file.relative_to(path).with_suffix("").as_posix()] = parse_npy(content, str(file))
-    if not arrays:
+    files = files_under(path, (".npy",))
+    if not files:
         raise FileError(f"{path} holds no .npy files. Pass an .npz file or a folder of .npy files.")
-    return arrays
+    return NpyFiles({file.relative_to(path).with_suffix("").as_posix(): file for file in files})
 
 
 def _file_arrays(content: Buffer, path: Path, formats: str) -> Mapping[str, Array]:
@@ -56,8 +51,6 @@ def _file_arrays(content: Buffer, path: Path, formats: str) -> Mapping[str, Arra
         return {path.stem: parse_npy(content, str(path))}
     if is_npz(content) or content[: len(_EMPTY_ZIP)] == _EMPTY_ZIP:
         return NpzFile(content, path)
-    if path.suffix.lower() in (".npz", ".npy") and 0 < len(content) < 300 and content[:1] in (b"P", b"\x93"):
-        raise FileError(f"{path} is truncated: it ends inside its first header. Copy or save it again.")
     raise FileError(f"{path} {near_misses.explain(content) or f'is not a dataset. Pass {formats}.'}")
 
 

@@ -14,7 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from devplace import near_misses
 from devplace.errors import FileError
+from devplace.files import read_bytes
 from devplace.net.wire import Buffer
 from devplace.tensors import Array
 
@@ -61,6 +63,31 @@ def parse_npy(content: Buffer | memoryview, what: str) -> Array:
     except (ValueError, OverflowError, TypeError):
         pass
     raise FileError(f"{what} is damaged: no array can have the shape {list(shape)}. Save it again.")
+
+
+class NpyFiles(Mapping[str, Array]):
+    """Each file is opened when first asked for."""
+
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self._files = files
+        self._opened: dict[str, Array] = {}
+
+    def __getitem__(self, name: str) -> Array:
+        if name not in self._opened:
+            content = read_bytes(self._files[name])
+            if not is_npy(content) and (mistake := near_misses.explain(content)):
+                raise FileError(f"{self._files[name]} {mistake}")
+            self._opened[name] = parse_npy(content, str(self._files[name]))
+        return self._opened[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def __len__(self) -> int:
+        return len(self._files)
 
 
 class NpzFile(Mapping[str, Array]):

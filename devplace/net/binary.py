@@ -14,12 +14,11 @@ from devplace.files import array_chunks, release_pages
 from devplace.net import limits, wire
 from devplace.net.messages import MessageReader, to_message, too_many_parts
 from devplace.net.ops import Argument, Net, Op
-from devplace.net.schema import ArgumentDef, NetDef, OperatorDef
+from devplace.net.schema import ARG_FLOATS, ARG_INTS, NET_OP, OP_ARG, ArgumentDef, NetDef, OperatorDef
 from devplace.net.wire import DELIMITED, FIXED32, Buffer, Field
 from devplace.tensors import Array
 
-_NET_OP, _OP_ARG, _ARG_FLOATS, _ARG_INTS = 2, 5, 5, 6
-_FLOAT_TAG = _ARG_FLOATS << 3 | FIXED32
+_FLOAT_TAG = ARG_FLOATS << 3 | FIXED32
 _TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])
 
 _LARGE_BYTES = 1024
@@ -35,10 +34,10 @@ def parse_binary_net(content: Buffer, what: str, large_bytes: int = _LARGE_BYTES
     if len(found) > limits.MAX_PARTS:
         raise too_many_parts(what)
     reader = MessageReader(what)
-    op_fields = [field for field in found if _is_message(field, _NET_OP)]
+    op_fields = [field for field in found if _is_message(field, NET_OP)]
     reader.count(len(op_fields))
     ops = tuple(_read_op(content, field, reader, large_bytes) for field in op_fields)
-    rest = b"".join(content[field.start : field.end] for field in found if not _is_message(field, _NET_OP))
+    rest = b"".join(content[field.start : field.end] for field in found if not _is_message(field, NET_OP))
     return replace(reader.net(NetDef.FromString(rest)), ops=ops)
 
 
@@ -54,9 +53,9 @@ def _read_op(content: Buffer, op_field: Field, reader: MessageReader, large_byte
     for field in wire.fields(content, op_field.body, op_field.end):
         if len(kept) > limits.MAX_PARTS:
             reader.count(len(kept))
-        is_argument = _is_message(field, _OP_ARG)
+        is_argument = _is_message(field, OP_ARG)
         cut = _cut_floats(content, field) if is_argument and field.end - field.body >= large_bytes else None
-        kept.append(wire.header(_OP_ARG, len(cut.rest)) + cut.rest if cut else content[field.start : field.end])
+        kept.append(wire.header(OP_ARG, len(cut.rest)) + cut.rest if cut else content[field.start : field.end])
         if is_argument:
             views.append(cut.floats if cut else None)
     release_pages(np.frombuffer(content, np.uint8)[op_field.body : op_field.end])
@@ -79,14 +78,14 @@ def _cut_floats(content: Buffer, argument: Field) -> _Cut | None:
         field = wire.field_at(content, position, argument.end)
         position = field.end
         size = field.end - field.body
-        if field.number != _ARG_FLOATS and len(others) < _MOST_FIELDS_BESIDE_FLOATS:
+        if field.number != ARG_FLOATS and len(others) < _MOST_FIELDS_BESIDE_FLOATS:
             others.append(field)
-        elif field.number != _ARG_FLOATS or floats is not None:
+        elif field.number != ARG_FLOATS or floats is not None:
             return None
         elif content[field.start] == _FLOAT_TAG:
             floats = _tagged_floats(content, field.start, argument.end)
             position = field.start + len(floats) * _TAGGED_FLOAT.itemsize
-        elif content[field.start] == _ARG_FLOATS << 3 | DELIMITED and size and size % 4 == 0:
+        elif content[field.start] == ARG_FLOATS << 3 | DELIMITED and size and size % 4 == 0:
             floats = np.frombuffer(content, "<f4", size // 4, field.body)
         else:
             return None
@@ -107,10 +106,10 @@ def _tagged_floats(content: Buffer, start: int, end: int) -> Array:
 
 def write_binary_net(net: Net, file: IO[bytes]) -> None:
     """Write the bytes that Caffe2 would, in constant memory."""
-    before, after = _split(to_message(replace(net, ops=()), NetDef()).SerializePartialToString(), _NET_OP)
+    before, after = _split(to_message(replace(net, ops=()), NetDef()).SerializePartialToString(), NET_OP)
     file.write(before)
     for op in net.ops:
-        for piece in _in_field(_NET_OP, _op_pieces(op)):
+        for piece in _in_field(NET_OP, _op_pieces(op)):
             file.writelines(piece.chunks)
     file.write(after)
 
@@ -139,8 +138,8 @@ def _split(message: bytes, number: int) -> tuple[bytes, bytes]:
 def _op_pieces(op: Op) -> list[_Piece]:
     if not any(map(_has_large_list, op.arguments)):
         return [_Piece.of(to_message(op, OperatorDef()).SerializePartialToString())]
-    before, after = _split(to_message(replace(op, arguments=()), OperatorDef()).SerializePartialToString(), _OP_ARG)
-    arguments = [piece for argument in op.arguments for piece in _in_field(_OP_ARG, _argument_pieces(argument))]
+    before, after = _split(to_message(replace(op, arguments=()), OperatorDef()).SerializePartialToString(), OP_ARG)
+    arguments = [piece for argument in op.arguments for piece in _in_field(OP_ARG, _argument_pieces(argument))]
     return [_Piece.of(before), *arguments, _Piece.of(after)]
 
 
@@ -150,7 +149,7 @@ def _has_large_list(argument: Argument) -> bool:
 
 def _argument_pieces(argument: Argument) -> list[_Piece]:
     rest = to_message(replace(argument, floats=None, ints=None), ArgumentDef()).SerializePartialToString()
-    before, after = _split(rest, _ARG_INTS)
+    before, after = _split(rest, ARG_INTS)
     pieces = [_Piece.of(before)]
     if argument.floats is not None:
         pieces.append(_Piece(argument.floats.size * _TAGGED_FLOAT.itemsize, _float_chunks(argument.floats)))

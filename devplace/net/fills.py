@@ -202,7 +202,7 @@ def is_quantized(op: Op) -> bool:
 
 def _float32_terms(name: str, array: Array) -> list[Array]:
     """Up to three float64 arrays that float32 can hold, whose sum is `array`, down to 1e-45."""
-    terms = []
+    terms: list[Array] = []
     rest = array
     while not terms or (len(terms) < 3 and rest.any()):
         with np.errstate(all="ignore"):

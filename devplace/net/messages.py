@@ -6,9 +6,9 @@ import numpy as np
 
 from devplace.devices.option import DeviceOption
 from devplace.errors import FileError, NetError
-from devplace.net import limits
+from devplace.net import limits, wire
 from devplace.net.ops import Argument, Net, Op
-from devplace.net.schema import Message
+from devplace.net.schema import ARG_FLOATS, Message
 from devplace.tensors import Array
 
 _OP_FIELDS = {
@@ -125,7 +125,10 @@ def to_message(value: Net | Op | Argument | DeviceOption, message: Message) -> M
     for name, attribute in _FIELDS[type(value)].items():
         content = getattr(value, attribute)
         try:
-            if isinstance(content, np.ndarray):
+            if name == "floats" and content is not None:
+                # As a packed list, since Python's floats would change the bits of some NaNs.
+                message.MergeFromString(wire.header(ARG_FLOATS, 4 * content.size) + content.astype("<f4").tobytes())
+            elif isinstance(content, np.ndarray):
                 getattr(message, name).extend(content.tolist())
             elif content is None or (not content and (name in _NEVER_NONE or content == ())):
                 continue

@@ -19,6 +19,7 @@ from devplace.net.wire import Buffer
 _NAME_TAG, _OP_TAG, _ONNX_VERSION_TAG = 0x0A, 0x12, 0x08
 _CAFFE1_LAYER, _CAFFE1_OLD_LAYER, _CAFFE1_OLD_LAYER_TYPE = 100, 2, 5
 _LAST_NET_FIELD, _NUM_WORKERS = 9, 4
+_SHORTEST_HEADER = 8
 _SAMPLE_BYTES = 16 << 20
 _NET_ARGUMENTS = ("step_net", "then_net", "else_net", "cond_net", "loop_net")
 
@@ -50,18 +51,20 @@ def _parse_binary(content: Buffer, path: Path) -> Net:
         net = parse_binary_net(content, str(path))
     except wire.TruncatedError as error:
         if content[0] not in (_NAME_TAG, _OP_TAG):
-            raise _not_a_net(path) from error
+            raise _not_a_net(content, path) from error
         raise FileError(f"{path} is truncated: {error}. Download or export it again.") from error
     except (wire.WireError, DecodeError) as error:
         if "depth" in str(error).lower():
             raise too_deep(str(path)) from error
-        raise _not_a_net(path) from error
+        raise _not_a_net(content, path) from error
     if not net.ops and any(map(_is_foreign, wire.fields(net.other_fields))):
-        raise _not_a_net(path)
+        raise _not_a_net(content, path)
     return net
 
 
-def _not_a_net(path: Path) -> FileError:
+def _not_a_net(content: Buffer, path: Path) -> FileError:
+    if len(content) < _SHORTEST_HEADER:
+        return FileError(f"{path} is truncated: it has only {len(content)} bytes. Download or export it again.")
     return FileError(f"{path} is not a Caffe2 net, or is damaged. Check the path, or download it again.")
 
 

@@ -46,16 +46,10 @@ class Argument:
             return cls(name, strings=tuple(map(_encode, value)))
         if isinstance(value, list | tuple) and all(isinstance(item, Net) for item in value):
             return cls(name, nets=tuple(value))
-        if isinstance(value, list | tuple | range | np.ndarray):
-            array = np.asarray(value)
-            if array.size == 0:
+        if isinstance(value, list | tuple | range | np.ndarray) and (flat := _numbers(value)) is not None:
+            if flat.size == 0:
                 return cls(name)
-            if array.dtype.kind in "fiub":
-                is_float = array.dtype.kind == "f"
-                # A caller's array is copied, or their later writes would change this value.
-                flat = array.astype(np.float32 if is_float else np.int64, copy=array.flags.writeable).reshape(-1)
-                flat.flags.writeable = False
-                return cls(name, floats=flat) if is_float else cls(name, ints=flat)
+            return cls(name, floats=flat) if flat.dtype.kind == "f" else cls(name, ints=flat)
         raise NetError(
             f"the argument {name!r} cannot hold {value!r}. Give a number, a string, a net or a list of them."
         )
@@ -183,6 +177,30 @@ class _ArgumentValues(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+def _numbers(values: object) -> Array | None:
+    """A flat, read-only float32 or int64 array; None if neither can hold the values."""
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        return None
+    if array.size and (array.dtype.kind not in "fiub" or (array.dtype == np.uint64 and array.max() >= 2**63)):
+        return None
+    # A caller's array is copied, or their later writes would change this value.
+    flat = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False).reshape(-1)
+    if np.may_share_memory(flat, array) and _can_change(array):
+        flat = flat.copy()
+    flat.flags.writeable = False
+    return flat
+
+
+def _can_change(array: Array) -> bool:
+    if array.flags.writeable or array.base is None:
+        return array.flags.writeable
+    if isinstance(array.base, np.ndarray):
+        return _can_change(array.base)
+    return not (isinstance(array.base, bytes) or (isinstance(array.base, memoryview) and array.base.readonly))
 
 
 def _names(names: str | Sequence[str]) -> tuple[str, ...]:

@@ -38,11 +38,11 @@ def read_pickled_arrays(content: Buffer, what: str) -> dict[str, Array]:
             top = top.get(b"blobs", top.get("blobs", top))
         entries = top.items() if isinstance(top, dict) else ()
         arrays = {_text(name): value.array() for name, value in entries if isinstance(value, _PickledArray)}
-    except _RefusedError as error:
-        raise FileError(f"{what} is refused: {error}. Save the weights with numpy.savez instead.") from None
-    except (*_MALFORMED, EOFError, struct.error) as error:
-        cause = "truncated" if file.tell() >= len(content) and content[-1:] != b"." else "truncated or damaged"
-        raise FileError(f"{what} is a {cause} pickle. Download or save it again.") from error
+    except (_RefusedError, *_MALFORMED, EOFError, struct.error) as error:
+        # A name that is cut short is refused too.
+        if isinstance(error, _RefusedError) and (file.tell() < len(content) or content[-1:] == pickle.STOP):
+            raise FileError(f"{what} is refused: {error}. Save the weights with numpy.savez instead.") from None
+        raise FileError(f"{what} is a truncated or damaged pickle. Download or save it again.") from error
     numeric = {name: array for name, array in arrays.items() if array is not None}
     if not numeric:
         raise FileError(f"{what} is a pickle, but not of a dict of NumPy arrays. Save the weights with numpy.savez.")
@@ -125,11 +125,13 @@ class _Unpickler(pickle._Unpickler):
             ),
             "collections.OrderedDict": self._dict_of,
             "_codecs.encode": self._bytes_of,
-            "__builtin__.bytes": lambda: b"",
-            "__builtin__.set": lambda items: items,
-            "__builtin__.frozenset": lambda items: items,
+            "builtins.bytes": lambda: b"",
+            "builtins.set": lambda items: items,
+            "builtins.frozenset": lambda items: items,
         }
-        found = stand_ins.get(f"{module}.{name}".replace("numpy._core.", "numpy.core."))
+        found = stand_ins.get(
+            f"{module}.{name}".replace("numpy._core.", "numpy.core.").replace("__builtin__.", "builtins.")
+        )
         if found is None:
             raise _RefusedError(f"it is a pickle that names {f'{module}.{name}'!r:.100}, and only arrays are allowed")
         self.spend(10)

@@ -10,6 +10,9 @@ from devplace import schemas
 Message = Any
 """An instance of one of these classes. They are made at run time, so their fields have no static types."""
 
+NET_OP, OP_ARG, ARG_FLOATS, ARG_INTS = 2, 5, 5, 6
+"""The numbers of the fields on the way to the weights."""
+
 _pool = descriptor_pool.DescriptorPool()
 _files = descriptor_pb2.FileDescriptorSet.FromString(Path(schemas.__file__).with_name("caffe2.desc").read_bytes())
 _pool.AddSerializedFile(_files.file[0].SerializeToString())

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,7 @@ def read_value_info(path: Path) -> dict[str, TensorSpec]:
     return {name: _spec(path, name, entry) for name, entry in entries.items()}
 
 
-def _spec(path: Path, name: str, entry: object) -> TensorSpec:
+def _spec(path: Path, name: str, entry: Any) -> TensorSpec:
     match entry:
         case [int(number), shape] if type(number) is int and 1 <= number <= len(_ONNX_TYPES) and _is_shape(shape):
             dims = None if shape is None else tuple(None if dim == -1 else dim for dim in shape)

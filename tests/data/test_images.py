@@ -1,0 +1,132 @@
+import numpy as np
+import pytest
+from devplace.cli.data_options import image_options
+from PIL import Image
+
+from devplace.data import ImageOptions, open_dataset
+from devplace.errors import DataError, UsageError
+from devplace.tensors import TensorSpec
+from tests.support.formats import assert_same, written
+
+RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
+PLANES = RGB.transpose(2, 0, 1).astype("f")
+
+
+def saved(path, pixels=RGB, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(pixels).save(path, **options)
+    return path
+
+
+def read(path, shape=None, **options):
+    inputs = {"x": TensorSpec(np.dtype("f"), shape)}
+    return open_dataset(path, inputs=inputs, images=ImageOptions(**options)).take([0])["x"][0]
+
+
+def test_by_default_an_image_is_bgr_planes_of_its_own_size(tmp_path):
+    assert_same(read(saved(tmp_path / "a.png")), PLANES[::-1])
+
+
+def test_the_mean_and_the_scale_follow_the_channel_order(tmp_path):
+    array = read(saved(tmp_path / "a.png"), channel_order="rgb", mean=(1, 2, 3), scale=(1, 0.5, 2))
+    assert_same(array, np.stack([PLANES[0] - 1, (PLANES[1] - 2) / 2, (PLANES[2] - 3) * 2]))
+
+
+def test_the_nets_input_sets_the_size_the_layout_and_the_channels(tmp_path):
+    path = saved(tmp_path / "a.png")
+    assert_same(read(path, ("N", 3, 4, 4)), PLANES[::-1, :, 1:5])
+    assert_same(read(path, ("N", 4, 4, 3)), RGB[:, 1:5, ::-1].astype("f"))
+    np.testing.assert_allclose(read(path, ("N", 1, None, None))[0], RGB @ [0.299, 0.587, 0.114], atol=0.51)
+
+
+def test_resizing_samples_a_ramp_at_the_centres_of_the_new_pixels(tmp_path):
+    ramp = np.tile(np.arange(0, 240, 4, dtype=np.uint8), (40, 1))
+    array = read(saved(tmp_path / "a.png", ramp), size=(8, 8), resize=10, channel_order="gray")
+    # 60 columns become 15, of which 3 to 10 are kept. The new column c is centred on the old 4c + 1.5.
+    np.testing.assert_allclose(array[0, 4], (4 * np.arange(3, 11) + 1.5) * 4, atol=0.51)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (7, 300), (301, 7), (49, 49)])
+def test_any_image_covers_any_size(tmp_path, shape):
+    assert_same(read(saved(tmp_path / "a.png", np.full(shape, 9, "u1")), size=(29, 5)), np.full((3, 29, 5), 9, "f"))
+
+
+def test_images_as_cameras_and_editors_save_them(tmp_path):
+    turned = Image.Exif()
+    turned[0x0112] = 6  # To be shown a quarter turn clockwise.
+    with_alpha = np.dstack([RGB, np.full((4, 6), 255, "u1")])
+    assert_same(read(saved(tmp_path / "a.png", np.rot90(RGB).copy(), exif=turned)), PLANES[::-1])
+    assert_same(read(saved(tmp_path / "no suffix", with_alpha, format="PNG")), PLANES[::-1])
+    assert_same(read(saved(tmp_path / "c.png", RGB[..., 0].astype("u2") * 257)), PLANES[[0, 0, 0]])
+
+
+@pytest.fixture
+def classes(tmp_path):
+    for value, name in enumerate(["cat/1.PNG", "cat/more/2.bmp", "élan/a b.png"]):
+        saved(tmp_path / name, np.full((2, 2, 3), value, "u1"))
+    for litter in ("cat/._1.PNG", "cat/Thumbs.db", "dog/notes.txt", ".ipynb_checkpoints/x.png", "README"):
+        written(tmp_path / litter, "not an image")
+    return tmp_path
+
+
+def test_a_folder_for_each_class(classes):
+    dataset = open_dataset(classes)
+    batch = dataset.take([2, 0, 1])
+    assert (len(dataset), dataset.classes) == (3, ("cat", "dog", "élan"))
+    assert_same(batch["label"], np.array([2, 0, 0], "i4"))
+    assert batch["data"][:, 0, 0, 0].tolist() == [2, 0, 1]
+
+
+def test_an_unreadable_image_is_named_and_labels_alone_decode_nothing(classes):
+    written(classes / "dog" / "cut.png", saved(classes / "dog" / "cut.png").read_bytes()[:60])
+    dataset = open_dataset(classes)
+    assert dataset.select(["label"]).take(range(4))["label"].tolist() == [0, 0, 1, 2]
+    with pytest.raises(DataError, match=r"cut\.png: .*damaged"):
+        dataset.take(range(4))
+
+
+def test_images_in_no_class(classes):
+    inputs = {"x": TensorSpec(np.dtype("f"), None), "y": TensorSpec(np.dtype("i4"), None)}
+    with pytest.raises(DataError, match="labels only in a folder for each class"):
+        open_dataset(classes / "élan", inputs=inputs)
+    saved(classes / "stray.png")
+    with pytest.raises(DataError, match=r"stray\.png is in none"):
+        open_dataset(classes)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"size": (5, 5)}, "the net takes"),
+        ({"channel_order": "gray", "mean": (1, 2, 3)}, "one mean"),
+        ({"resize": 2}, "too small"),
+    ],
+)
+def test_options_that_do_not_fit(tmp_path, options, message):
+    with pytest.raises(DataError, match=message):
+        read(saved(tmp_path / "a.png"), ("N", 3, 4, 4), **options)
+
+
+def test_the_command_lines_options():
+    assert image_options() == ImageOptions()
+    assert image_options("224").size == (224, 224)
+    assert image_options("24x32", "RGB", "1, 2,3", "1/256", 40) == ImageOptions(
+        (24, 32), "rgb", (1, 2, 3), (1 / 256,), 40
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"size": "0"},
+        {"size": "3x4x5"},
+        {"channel_order": "hsv"},
+        {"mean": "1,2"},
+        {"mean": "nan"},
+        {"scale": "1/0"},
+        {"resize": -1},
+    ],
+)
+def test_wrong_options(options):
+    with pytest.raises(UsageError):
+        image_options(**options)

@@ -1,0 +1,265 @@
+"""Fuzz one of devplace's own readers: `python tools/fuzz.py TARGET --seconds 600`.
+
+Each case damages a sound input. The reader must give a result or a DevplaceError, quickly and in little memory, and a
+result must agree with an independent reader where there is one. The tests run the first cases of each target.
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import pickle
+import random
+import sys
+import tempfile
+import time
+import warnings
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from devplace.cli.options import parse_inputs
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from devplace.data import open_dataset
+from devplace.errors import DevplaceError
+from devplace.files import decode_text
+from devplace.net import Model, Net, Op, fills, wire
+from devplace.net.binary import parse_binary_net, write_binary_net
+from devplace.net.checkpoints import read_checkpoint
+from devplace.net.messages import MessageReader
+from devplace.net.net_files import parse_net
+from devplace.net.pickles import read_pickled_arrays
+from devplace.net.schema import NetDef
+from devplace.net.text import parse_text_net, write_text_net
+
+TESTS = Path(__file__).resolve().parents[1] / "tests"
+SLOWEST_SECONDS = 10
+MEMORY_BYTES = 4 << 30
+_TOKENS = [
+    *(bytes([byte]) for byte in b"\x00\x01\x0a\x12\x2a\x2d\x2b\x2c\x30\x7f\x80\xff"),
+    *(b"\xad\x00", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\x80" * 9 + b"\x01"),
+    *(
+        token.encode()
+        for token in ("{", "}", '"', "'", "#", "\\", "\n", " ", "-", "e99", ".", "0", "floats: ", "x", ":")
+    ),
+]
+
+
+def mutate(content, rng):
+    content = bytearray(content)
+    for _ in range(rng.choice((0, 1, 1, 1, 2, 3, 8))):
+        at, other = rng.randrange(len(content) + 1), rng.randrange(len(content) + 1)
+        size = rng.choice((1, 1, 2, 5, 40))
+        match rng.randrange(12):
+            case 0:
+                del content[at:]
+            case 1:
+                del content[at : at + size]
+            case 2:
+                content[at:at] = content[other : other + size]
+            case 3:
+                content[at:at] = rng.choice(_TOKENS)
+            case 4 | 5 | 6 | 7:
+                token = rng.choice(_TOKENS)
+                content[at : at + len(token)] = token
+            case _:
+                content[at : at + 1] = rng.randbytes(1)
+    return bytes(content)
+
+
+def _field(number, content):
+    return wire.header(number, len(content)) + content
+
+
+def odd_binary_net(rng):
+    """Sound on the outside, so that the damage reaches the scanner: floats tagged, packed, split and out of order."""
+
+    def piece():
+        floats = np.array([rng.random() for _ in range(rng.choice((0, 1, 3, 30)))], "<f4")
+        tagged = b"".join(b"\x2d" + value.tobytes() for value in floats)
+        other = (
+            _field(1, b"values"),
+            _field(4, b"\x2d" * 10),
+            b"\x30\x2d",
+            b"\x15\x2d\x2d\x2d\x2d",
+            b"\x6b\x08\x01\x6c",
+        )
+        return rng.choice((tagged, tagged, tagged, _field(5, floats.tobytes()), b"\xad\x00\0\0\0\0", *other))
+
+    def damaged(content):
+        return mutate(content, rng) if rng.random() < 0.15 else content
+
+    def op():
+        arguments = [_field(5, damaged(b"".join(piece() for _ in range(rng.randint(1, 3))))) for _ in range(2)]
+        parts = [_field(2, b"w"), _field(4, b"GivenTensorFill"), *arguments]
+        rng.shuffle(parts)
+        return _field(2, damaged(b"".join(parts)))
+
+    return damaged(_field(1, b"net") + op() + _field(7, b"x") + op())
+
+
+def _or_none(read, *errors):
+    try:
+        return read()
+    except (DevplaceError, *errors):
+        return None
+
+
+def _use(net):
+    model = Model(Net(), net)
+    for position, op in enumerate(net.ops):
+        with contextlib.suppress(DevplaceError):
+            if fills.is_fill(op) and fills.fill_spec(op).nbytes < 1 << 20:
+                assert model.filled(position).shape == fills.fill_spec(op).shape
+
+
+def check_wire(content):
+    ours = _or_none(lambda: parse_binary_net(content, "case", large_bytes=0), wire.WireError, DecodeError)
+    theirs = _or_none(lambda: MessageReader("case").net(NetDef.FromString(content)), DecodeError)
+    assert ours == theirs, "the scanner and protobuf disagree"
+    net = _or_none(lambda: parse_net(content, Path("case")))
+    if net is not None and net.ops:
+        file = io.BytesIO()
+        write_binary_net(net, file)
+        assert parse_net(file.getvalue(), Path("copy")) == net, "saving lost something"
+        _use(net)
+    return net is not None
+
+
+def check_text(content):
+    text = decode_text(content)
+    ours = _or_none(lambda: parse_text_net(content, "case"))
+    theirs = _or_none(
+        lambda: MessageReader("case").net(text_format.Parse(text, NetDef())), text_format.ParseError, ValueError
+    )
+    assert ours == theirs, "the fast path and protobuf disagree"
+    if ours is not None:
+        _use(ours)
+    return ours is not None
+
+
+def check_dataset(content):
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "case")
+        path.write_bytes(content)
+        dataset = _or_none(lambda: open_dataset(path))
+        return dataset is not None and _or_none(lambda: dataset.take(range(min(len(dataset), 100)))) is not None
+
+
+def check_minidb(content):
+    checkpoint = _or_none(lambda: read_checkpoint(content, "case"))
+    if checkpoint is not None:
+        dict(Model(Net(), checkpoint.init).weights)
+    return check_dataset(content) or checkpoint is not None
+
+
+def check_pickle(content):
+    arrays = _or_none(lambda: read_pickled_arrays(content, "case"))
+    assert arrays is None or all(array.dtype.kind in "biuf" for array in arrays.values())
+    return arrays is not None
+
+
+def check_input(content):
+    specs = _or_none(lambda: parse_inputs([content.decode(errors="surrogateescape")]))
+    for name, (dtype, shape) in (specs or {}).items():
+        written = f"{name}:{'x'.join('?' if size is None else str(size) for size in shape)}"
+        assert parse_inputs([written + (f":{np.dtype(dtype).name}" if dtype else "")]) == specs, (
+            "it reads back otherwise"
+        )
+    return specs is not None
+
+
+@cache
+def _fixtures(*patterns):
+    return [path.read_bytes() for pattern in patterns for path in sorted(TESTS.glob(pattern))]
+
+
+@cache
+def _text_nets():
+    rng = np.random.default_rng(0)
+    step = Net((Op.make("Relu", "x", "y", sizes=range(70), note="floats: 1 # cuda"),))
+    net = Net((*fills.fill_ops("w", rng.standard_normal(70, np.float32)), Op.make("If", "c", "y", then_net=step)), "n")
+    file = io.BytesIO()
+    write_text_net(net, file, "sample")
+    return [file.getvalue(), file.getvalue().replace(b"\n", b" ")]
+
+
+@cache
+def _pickles():
+    blobs = {"w": np.ones((2, 3), "f"), "t": np.ones((2, 3), "i8").T, "s": np.float32(2), "e": np.ones(0), "x": [{1}]}
+    return _fixtures("net/fixtures/*.pkl") + [pickle.dumps(blobs, protocol) for protocol in range(6)]
+
+
+@cache
+def _array_files():
+    files = [io.BytesIO() for _ in range(3)]
+    np.save(files[0], np.ones((3, 2), "f"))
+    np.savez(files[1], data=np.ones((3, 2), order="F"), label=np.arange(3))
+    np.savez_compressed(files[2], data=np.ones((3, 2), ">f4"))
+    return [file.getvalue() for file in files]
+
+
+def _binary_net(rng):
+    return odd_binary_net(rng) if rng.random() < 0.8 else mutate(rng.choice(_fixtures("net/fixtures/*.pb")), rng)
+
+
+def _damaging(samples):
+    return lambda rng: mutate(rng.choice(samples()), rng)
+
+
+class Target(NamedTuple):
+    make: Callable[[random.Random], bytes]
+    check: Callable[[bytes], bool]
+    """Raises if the reader is at fault. Otherwise says whether it accepted the input."""
+
+
+_INPUTS = [b"data:Nx3x224x224", b"gpu_0/label:N:int32", b"count::int64", b"a:b:1,?,H:half"]
+TARGETS = {
+    "wire": Target(_binary_net, check_wire),
+    "text": Target(_damaging(_text_nets), check_text),
+    "minidb": Target(_damaging(lambda: _fixtures("*/fixtures/*.minidb")), check_minidb),
+    "pickle": Target(_damaging(_pickles), check_pickle),
+    "arrays": Target(_damaging(_array_files), check_dataset),
+    "input": Target(_damaging(lambda: _INPUTS), check_input),
+}
+
+
+def run_case(target, number):
+    """Whether the reader accepted the case. Its number is all that is needed to make it again."""
+    content = TARGETS[target].make(random.Random(number))
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", RuntimeWarning)
+            return TARGETS[target].check(content)
+    except Exception as error:
+        error.add_note(f"Repeat it with: python tools/fuzz.py {target} --first {number} --seconds 0")
+        raise
+
+
+def main():
+    import resource  # Not on Windows, where the tests import this module too.
+
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("target", choices=TARGETS)
+    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first case")
+    arguments = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
+    end = time.monotonic() + arguments.seconds
+    accepted = 0
+    for number in itertools.count(arguments.first):
+        start = time.process_time()
+        accepted += run_case(arguments.target, number)
+        if time.process_time() - start > SLOWEST_SECONDS:
+            sys.exit(f"case {number} took more than {SLOWEST_SECONDS} s")
+        if time.monotonic() >= end:
+            break
+    print(f"{arguments.target}: {number + 1 - arguments.first:,} cases, {accepted:,} accepted, no fault")
+
+
+if __name__ == "__main__":
+    main()
