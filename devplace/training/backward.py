@@ -1,6 +1,7 @@
 """One rank's loss and gradient for a step."""
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from devplace.autodiff import differentiate
 from devplace.devices import CPU
 from devplace.distributed import Strategy
 from devplace.graph import Builder
+from devplace.runtime.providers import default_threads
 from devplace.runtime.sessions import SessionSettings, Tensor
 from devplace.training.loader import Batch
 from devplace.training.packing import Packing
@@ -28,7 +30,7 @@ _SEED, _PARAMETERS = "training/share", "training/parameters"
 _OVERLAPPED_STAGES = 4
 
 
-def forward_graph(task: Task, size: int, *, tuned: bool, synchronised: bool) -> TrainingGraph:
+def forward_graph(task: Task, size: int, *, tuned: bool, synchronised: bool, threads: int = 1) -> TrainingGraph:
     """The loss of `size` samples, with dropout and batch norm in training mode."""
     g = task.sized(size, task.trainable.parameters)
     g.output(LOSS, task.objective.loss(g))
@@ -39,6 +41,7 @@ def forward_graph(task: Task, size: int, *, tuned: bool, synchronised: bool) -> 
         tuned=tuned,
         uses_batch_statistics=lambda node: node.outputs[0].name in task.trainable.batch_norms,
         synchronised=synchronised,
+        threads=threads,
     )
 
 
@@ -116,7 +119,8 @@ class Backward:
 
     def _forward(self, size: int) -> TrainingGraph:
         with tracing.span("build the forward graph"):
-            return forward_graph(self._task, size, tuned=self._tuned, synchronised=self.synchronised)
+            threads = self._sessions.threads or default_threads() or os.cpu_count() or 1
+            return forward_graph(self._task, size, tuned=self._tuned, synchronised=self.synchronised, threads=threads)
 
     def _program(self, size: int) -> Program:
         forward = self._graphs.pop(size, None) or self._forward(size)
