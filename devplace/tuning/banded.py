@@ -37,7 +37,7 @@ def _written_rows(down: Sweep, across: Sweep, size: tuple[int, int]) -> Array:
         np.arange(sweep.tile * math.ceil(length / sweep.tile)).reshape(sweep.tile, -1).T.ravel()
         for sweep, length in zip((down, across), size, strict=True)
     )
-    return lines[: size[0], None] * len(columns) + columns[: size[1]]
+    return np.add.outer(lines[: size[0]] * len(columns), columns[: size[1]])
 
 
 def _band(sweep: Sweep, tiles: int, places: Array) -> Array:

@@ -8,7 +8,7 @@ import numpy as np
 from devplace.graph import Value
 from devplace.graph.windows import Window, sliding_windows
 from devplace.tuning import banded, tiles
-from devplace.tuning.images import OUTSIDE, Image, Layer, fixed_sizes, take_rows, window_rows
+from devplace.tuning.images import OUTSIDE, Image, Layer, fixed_sizes, is_image, take_rows, window_rows
 from devplace.tuning.winograd import largest_tile, schemes_for
 
 _FEW_CHANNELS = 4
@@ -25,7 +25,7 @@ def convolution(
     kernel_shape: Sequence[int] = (),
     **geometry: Any,
 ) -> Image | None:
-    if w.known_shape is None or not all(isinstance(size, int) for size in w.shape):
+    if not is_image(x) or w.known_shape is None or not all(isinstance(size, int) for size in w.shape):
         return None
     inputs, outputs = fixed_sizes(x)[0], fixed_sizes(layer.y)[0]
     windows = sliding_windows(x.shape[2:], w.shape[2:], **geometry)

@@ -17,7 +17,10 @@ def max_pool(
 ) -> Image | None:
     if (image := layer.tuned(x)) is None:
         return None
-    taps, rows = _gather_taps(layer, image, sliding_windows(x.shape[2:], kernel_shape, **geometry), -np.inf)
+    windows = sliding_windows(x.shape[2:], kernel_shape, **geometry)
+    if _ends_outside(layer, image, windows):
+        return None
+    taps, rows = _gather_taps(layer, image, windows, -np.inf)
     return Image(taps.reduce("Max", [1]), rows)
 
 
@@ -33,6 +36,8 @@ def average_pool(
     if (image := layer.tuned(x)) is None:
         return None
     windows = sliding_windows(x.shape[2:], kernel_shape, **geometry)
+    if _ends_outside(layer, image, windows):
+        return None
     taps, rows = _gather_taps(layer, image, windows, 0)
     counts = []
     for window, size, outputs in zip(windows, image.rows.shape, rows.shape, strict=True):
@@ -53,6 +58,12 @@ def reduce_mean(layer: Layer, x: Value, axes: Value | None = None, **settings: A
     """PyTorch writes global average pooling this way."""
     is_spatial = axes is not None and axes.constant is not None and set(axes.constant % 4) == {2, 3}
     return global_average_pool(layer, x) if is_spatial else None
+
+
+def _ends_outside(layer: Layer, x: Image, windows: Sequence[Window]) -> bool:
+    """Whether the last window starts beyond the image. With `ceil_mode`, ONNX counts it and ONNX Runtime does not."""
+    axes = zip(windows, x.rows.shape, layer.size, strict=True)
+    return any(tap_positions(window, outputs)[-1, 0] >= size for window, size, outputs in axes)
 
 
 def _gather_taps(layer: Layer, x: Image, windows: Sequence[Window], fill: float) -> tuple[Value, Array]:

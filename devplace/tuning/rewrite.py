@@ -88,7 +88,7 @@ class _Rewriter:
 
     def tune(self, node: ir.Node, threads: int) -> None:
         form, (output, *others) = _TUNED_FORMS.get(operator_of(node)), node.outputs
-        if form is None or any(map(_is_read, others)) or any(v is not None and v.type is None for v in node.inputs):
+        if form is None or any(map(_is_read, others)) or any(v and v.type is None for v in (*node.inputs, output)):
             return
         inputs = [None if value is None else self.g.wrap(value) for value in node.inputs]
         layer = Layer(node, self.g.wrap(output), self._images, threads)

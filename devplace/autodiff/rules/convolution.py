@@ -47,7 +47,7 @@ def transposed_convolution(
     dy, windows = step.dy, sliding_windows(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
     if output_shape or auto_pad.startswith("SAME"):
         sizes = zip(windows, x.dims[2:], step.y.dims[2:], output_padding or [0] * len(windows), strict=True)
-        windows = [_with_implied_pads(window, *rest, auto_pad=auto_pad) for window, *rest in sizes]
+        windows = [_with_implied_pads(*along_axis, auto_pad=auto_pad) for along_axis in sizes]
     dx = _convolve(dy, w, windows, group)
     return [_cropped(dx, x.dims[2:]), _correlate(dy, x, w, windows, group), dy.sum([0, *range(2, dy.rank)])]
 
