@@ -27,7 +27,7 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
     reasons: dict[ir.Node, str] = {}
 
     def reason_for(node: ir.Node) -> str | None:
-        labels = _labels(node)
+        labels = (node.op_type, _own_name(node), *source_operator(node))
         if reason := listed.reason(*labels):
             return reason
         if was_split and is_pinned(node) and not listed.frees(*labels):
@@ -54,11 +54,15 @@ def is_pinned(node: ir.Node) -> bool:
     return node.metadata_props.get(metadata.LAYER_ANNOTATION) == str(CPU)
 
 
-def _labels(node: ir.Node) -> list[str]:
-    source = node.metadata_props
-    source_name = source.get(metadata.SOURCE_NAME) or source.get(metadata.SOURCE_OUTPUT, "")
-    own_name = node.name or (node.outputs[0].name if node.outputs else "")
-    return [node.op_type, own_name or "", source.get(metadata.SOURCE_TYPE, ""), source_name]
+def source_operator(node: ir.Node) -> tuple[str, str]:
+    """The type of the operator that the node came from, and its name or else its first output; or the node's own."""
+    props = node.metadata_props
+    name = props.get(metadata.SOURCE_NAME) or props.get(metadata.SOURCE_OUTPUT) or _own_name(node)
+    return props.get(metadata.SOURCE_TYPE, node.op_type), name
+
+
+def _own_name(node: ir.Node) -> str:
+    return node.name or next((value.name for value in node.outputs if value.name), "")
 
 
 def _inner_nodes(node: ir.Node) -> Iterator[ir.Node]:

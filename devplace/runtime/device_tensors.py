@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from devplace import tracing
-from devplace.devices import Device
+from devplace.devices import CPU, Device
 from devplace.errors import DataError, DeviceError
 from devplace.runtime import providers
 from devplace.runtime.engine import ort, plain_message
@@ -51,6 +51,11 @@ class DeviceTensor:
             raise DeviceError(
                 f"cannot put {TensorSpec.of(array)} on {device}: {plain_message(error)}. Check its free memory."
             ) from error
+
+    @classmethod
+    def over(cls, array: Array) -> "DeviceTensor":
+        """A tensor on the CPU that shares the memory of a contiguous array."""
+        return cls(ort.OrtValue.ortvalue_from_numpy(array), CPU)
 
     @classmethod
     def zeros(cls, shape: Sequence[int], dtype: DTypeLike, device: str | Device) -> "DeviceTensor":

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from devplace.devices import CPU, Device, FallbackList
 from devplace.graph import metadata
 from devplace.graph.files import save_onnx
-from devplace.graph.pins import pin_nodes
+from devplace.graph.pins import pin_nodes, source_operator
 from devplace.runtime.plan import NodePlan, Plan
 from devplace.tensors import TensorSpec
 
@@ -30,16 +30,14 @@ def prepare(model: ir.Model | onnx.ModelProto, device: Device, fallback: Iterabl
     taken = {node.name for node in model.graph.all_nodes()}
     nodes: dict[str, NodePlan] = {}
     for node in model.graph.all_nodes():
-        first_input, output = _first_name(node.inputs), _first_name(node.outputs)
-        props = node.metadata_props
-        source_name = props.get(metadata.SOURCE_NAME) or props.get(metadata.SOURCE_OUTPUT) or node.name or output
+        source = source_operator(node)
         if not node.name or node.name in nodes:
             node.name = f"{node.op_type}_{len(nodes)}"
             while node.name in taken:
                 node.name += "_"
-        source = (props.get(metadata.SOURCE_TYPE, node.op_type), source_name)
-        placement = (props[metadata.DEVICE], reasons.get(node, ""))
-        nodes[node.name] = NodePlan(node.name, node.op_type, first_input, output, *source, *placement)
+        ends = (_first_name(node.inputs), _first_name(node.outputs))
+        placement = (node.metadata_props[metadata.DEVICE], reasons.get(node, ""))
+        nodes[node.name] = NodePlan(node.name, node.op_type, *ends, *source, *placement)
     inputs = _specs(value for value in model.graph.inputs if value.name not in model.graph.initializers)
     unmatched = [] if device == CPU else listed.unmatched
     return model, Plan(inputs, _specs(model.graph.outputs), list(nodes.values()), unmatched)

@@ -52,7 +52,7 @@ class Program:
         self._workspaces: dict[Hashable, Workspace] = {}
         self._lock = threading.Lock()
 
-    def admit(self, inputs: Mapping[str, Any]) -> tuple[Workspace, Mapping[str, Any]]:
+    def admit(self, inputs: dict[str, Any]) -> tuple[Workspace, Mapping[str, Any]]:
         """The inputs as the model takes them, or a DataError. Those of a known shape are not checked again."""
         try:
             signature: Hashable = tuple([(name, type(x), x.dtype, x.shape) for name, x in inputs.items()])
@@ -86,11 +86,13 @@ class Program:
             binding = session.bind()
         try:
             targets = dict.fromkeys(session.outputs, session.device if keep_on_device else CPU)
-            made = {**binding.bind(feeds, {**targets, **out}).run(), **out}
+            made = binding.bind(feeds, {**targets, **out}).run()
         finally:
             binding.clear()
             workspace.idle_bindings.append(binding)
-        return {name: made[name] for name in session.outputs}
+        if keep_on_device:
+            made = {name: DeviceTensor.over(x) if isinstance(x, np.ndarray) else x for name, x in made.items()}
+        return {name: out[name] if name in out else made[name] for name in session.outputs}
 
     def run_joined(self, calls: Sequence[Mapping[str, Array]], rows: Sequence[int]) -> list[dict[str, Array]]:
         """One run for calls of one group, which have so many rows each."""
@@ -107,9 +109,6 @@ class Program:
 
     def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         specs = self.session.inputs
-        if not isinstance(inputs, Mapping):
-            example = ", ".join(f"{name!r}: array" for name in specs)
-            raise DataError(f"cannot run on a {type(inputs).__name__}. Give the inputs by name: {{{example}}}.")
         takes = ", ".join(f"{name!r} as {spec}" for name, spec in specs.items()) or "no input"
         for name in inputs:
             if name not in specs and name not in self.facts.readable:
@@ -124,7 +123,7 @@ class Program:
         }
 
     def _workspace(self, inputs: Mapping[str, Any], feeds: Mapping[str, Tensor], is_known: bool) -> Workspace:
-        is_exact = is_known and type(inputs) is dict and len(inputs) == len(feeds)
+        is_exact = is_known and len(inputs) == len(feeds)
         is_exact = is_exact and all(
             (type(x), x.dtype, x.shape) == (type(inputs[name]), inputs[name].dtype, inputs[name].shape)
             for name, x in feeds.items()

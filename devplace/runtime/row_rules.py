@@ -15,7 +15,7 @@ RULES: Registry[Rule] = Registry("row rule")
     *"""Abs Acos Acosh Add And Asin Asinh Atan Atanh BitShift BitwiseAnd BitwiseNot BitwiseOr BitwiseXor Cast Ceil Celu
     Clip Cos Cosh Div Dropout Elu Equal Erf Exp Floor Gelu Greater GreaterOrEqual HardSigmoid HardSwish Identity IsInf
     IsNaN LeakyRelu Less LessOrEqual Log Max Mean Min Mish Mod Mul Neg Not Or PRelu Pow Reciprocal Relu Round Selu
-    Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where Xor""".split()  # noqa: SIM905
+    Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Sub Sum Tan Tanh ThresholdedRelu Where Xor""".split()
 )
 def elementwise(rows: Rows, node: ir.Node) -> int:
     operands = [value for value in node.inputs if value is not None]
@@ -34,7 +34,7 @@ def quantize(rows: Rows, node: ir.Node) -> int:
 
 @RULES.register(
     *"""AveragePool BatchNormalization Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool GlobalLpPool
-    GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth""".split()  # noqa: SIM905
+    GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MaxPool QLinearConv SpaceToDepth""".split()
 )
 def per_image(rows: Rows, node: ir.Node) -> int:
     # A second output holds the batch's statistics, or indices that count through the batch.
@@ -133,6 +133,9 @@ def matmul(rows: Rows, node: ir.Node) -> int:
     left, right, *zero_points = node.inputs
     require(all(value is None or (rows.is_fixed(value) and dims(value) in ([], [1])) for value in zero_points))
     total = max(rank(left), rank(right))
+    if rank(right) == 1:
+        require(rows.axis(node) < total - 1)
+        return rows.axis(node)
     if left in rows.axes and rows.axes[left] == rank(left) - 2 and rows.is_fixed(right):
         return total - 2
     if right in rows.axes and rows.axes[right] == rank(right) - 1 > 0 and rows.is_fixed(left) and rank(left) > 1:

@@ -7,7 +7,7 @@ import contextlib
 
 import onnx_ir as ir
 
-from devplace.graph import metadata
+from devplace.graph.pins import source_operator
 from devplace.runtime.preparation import infer_shapes
 from devplace.runtime.row_rules import RULES
 from devplace.runtime.row_tracking import Rows, Unproved, follow_sizes
@@ -66,6 +66,5 @@ def _follow(rows: Rows, node: ir.Node) -> None:
 
 
 def _blame(node: ir.Node) -> str:
-    source = node.metadata_props
-    name = source.get(metadata.SOURCE_NAME) or source.get(metadata.SOURCE_OUTPUT) or node.name
-    return f"the operator {source.get(metadata.SOURCE_TYPE, node.op_type)} {name!r} may mix rows"
+    op_type, name = source_operator(node)
+    return f"the operator {op_type} {name!r} may mix rows"

@@ -49,6 +49,10 @@ class Variants:
 
     def admit(self, inputs: Mapping[str, Any], stream: Stream | None) -> tuple[Program, Workspace, Mapping[str, Any]]:
         """The program for these inputs, and the inputs as it takes them."""
+        if type(inputs) is not dict:
+            if not isinstance(inputs, Mapping):
+                raise DataError(f"cannot run on a {type(inputs).__name__}. Give the inputs by name, in a dict.")
+            inputs = dict(inputs)
         cuda_stream = None if stream is None else stream.cuda_stream
         if stream is not None and cuda_stream is not None and stream.device != self._settings.device:
             raise UsageError(f"a model on {self._settings.device} cannot run on {stream!r}. Use one of its own device.")
@@ -116,5 +120,5 @@ class Variants:
 def _arrays(inputs: Mapping[str, Any]) -> dict[str, Any]:
     try:
         return {name: x if isinstance(x, DeviceTensor) else np.asarray(x) for name, x in inputs.items()}
-    except (AttributeError, ValueError, TypeError) as error:
-        raise DataError(f"cannot read the inputs: {error}. Give a mapping from blob names to arrays.") from error
+    except ValueError as error:
+        raise DataError(f"one of the inputs {list(inputs)} is not an array: {error}. Give arrays.") from error
