@@ -10,6 +10,7 @@ from devplace.errors import UsageError
 
 from . import data_options as images
 from .options import FallbackOption, InitOption, InputsOption, JsonOption, parse_inputs, refuse_overwriting
+from .profiling import ProfileOption, profiled
 from .train_output import ProgressDisplay, print_plan, print_result
 
 
@@ -92,7 +93,7 @@ def command(
     resume: Annotated[bool, _flag("--resume", "Go on from the folder's checkpoint, if it has one.")] = False,
     overwrite: Annotated[bool, _flag("--overwrite", "Replace the run that the folder holds.")] = False,
     dry_run: Annotated[bool, _flag("--dry-run", "Check everything, print the plan, and write nothing.")] = False,
-    profile: Annotated[Path | None, _option("--profile", "FILE", "Write a timeline that Perfetto opens.")] = None,
+    profile: ProfileOption = None,
     image_size: images.ImageSizeOption = None,
     image_resize: images.ImageResizeOption = None,
     channel_order: images.ChannelOrderOption = None,
@@ -110,7 +111,6 @@ def command(
     """
     from devplace.distributed import connect, launch, must_launch
     from devplace.training import Settings, Trainer
-    from devplace.training.folder import check_folder
 
     given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning}
     given["strategy_options"] = _pairs(strategy_options or [])
@@ -130,13 +130,15 @@ def command(
     elif out is None:
         raise UsageError("give a folder for the results with -o.")
     elif ranks and starts_ranks:
-        check_folder(out, (), resume=resume, overwrite=overwrite)
         raise typer.Exit(launch(ranks, ["-m", "devplace.cli", *context.obj]))
     else:
-        with ProgressDisplay() as display:
-            result = trainer.fit(out, resume=resume, overwrite=overwrite, progress=display.show, profile=profile)
-        if connect().rank == 0:
-            print_result(result, as_json)
+        communicator = connect(stall_seconds)
+        with communicator.guard():
+            communicator.require_agreement({"--profile": profile is not None})
+            with profiled(profile, communicator) as totals, ProgressDisplay() as display:
+                result = trainer.fit(out, resume=resume, overwrite=overwrite, progress=display.show)
+        if communicator.rank == 0:
+            print_result(result, totals, as_json)
 
 
 def _pairs(texts: list[str]) -> dict[str, str]:

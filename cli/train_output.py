@@ -5,17 +5,17 @@ import os
 import sys
 import time
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .console import format_bytes, note, say, say_json, say_table
+from .profiling import say_totals
 
 if TYPE_CHECKING:
     from devplace.training import Evaluation, Progress, Result
 
 _SECONDS_BETWEEN_LINES = 5
 _BAR_CELLS = 20
-_PROFILE_ROWS = 12
 
 
 class ProgressDisplay:
@@ -64,9 +64,9 @@ class ProgressDisplay:
         self._drawn = True
 
 
-def print_result(result: "Result", as_json: bool) -> None:
+def print_result(result: "Result", totals: Sequence[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        say_json(dataclasses.asdict(result) | {"profile": [total._asdict() for total in result.profile]})
+        say_json(dataclasses.asdict(result) | {"profile": totals})
         return
     if result.loss is None:
         say(f"The run was already at step {result.steps}.")
@@ -80,14 +80,7 @@ def print_result(result: "Result", as_json: bool) -> None:
     if result.spread is not None:
         say(f"The replicas' mean is saved. Their spread is {result.spread:.2g} of its norm.")
     say(f"The results are in {result.folder}")
-    if result.profile:
-        whole = sum(total.seconds for total in result.profile) or 1
-        rows = [
-            (total.name, total.category, total.calls, f"{total.seconds:.3f}", f"{total.seconds / whole:.0%}")
-            for total in result.profile[:_PROFILE_ROWS]
-        ]
-        say()
-        say_table(("WHERE", "KIND", "CALLS", "SECONDS", "SHARE"), rows)
+    say_totals(totals)
 
 
 def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:

@@ -1,6 +1,5 @@
 """All that a run is asked to do, and what follows from it for each rank."""
 
-import re
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,13 +7,14 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from devplace.devices import CPU, Device, Generator, backend_of, default_generator
+from devplace.devices import CPU, Device, Generator, default_generator
 from devplace.distributed import Strategy, create_strategy
-from devplace.errors import UsageError
+from devplace.errors import DeviceError, UsageError
 from devplace.files import PathLike
 from devplace.graph.files import load_onnx
 from devplace.net import Model, load
-from devplace.runtime.providers import availability
+from devplace.runtime.providers import device_for_rank
+from devplace.runtime.sources import is_onnx_file
 from devplace.training.caffe2_source import Caffe2Source
 from devplace.training.feed import Feed
 from devplace.training.folder import ONNX_MODEL
@@ -62,12 +62,13 @@ class Job:
         """A kind of device with no index gives each of a host's ranks its own, as does a net placed on one GPU."""
         asked = self.settings.device
         device = Device.parse(asked) if asked else self.task.planned_device or CPU
-        is_exact = bool(re.search(":[0-9]", asked)) if asked else local_size == 1
+        is_exact = ":" in asked if asked else local_size == 1
         if device.kind == CPU.kind or is_exact:
             return Device(device.kind, device.index)
-        if device.kind in ("cuda", "hip"):
-            return Device(device.kind, local_rank)
-        return Device(device.kind, local_rank % (availability(backend_of(device)).devices or 1))
+        try:
+            return device_for_rank(device.kind, local_rank)
+        except DeviceError:
+            return Device(device.kind, local_rank)  # A plan needs no device, and a run says what is missing.
 
     def generator_for(self, device: Device) -> Generator:
         return self.generator or default_generator(device)
@@ -96,7 +97,7 @@ def open_source(
         path = Path(model)
         if path.is_dir() and (path / ONNX_MODEL).is_file() and not any(path.glob("*.pb*")):
             path /= ONNX_MODEL
-        if path.suffix.lower() != ".onnx":
+        if not is_onnx_file(path):
             return Caffe2Source(load(path, init, seed=generator))
         if init is None:
             return OnnxSource(load_onnx(path), str(path), [path])

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devplace.errors import TrainingError
-from devplace.tracing import Total
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,6 @@ class Result:
     evaluation: Evaluation | None
     spread: float | None
     """The replicas' distance from the saved mean, relative to its norm. None where the ranks share one model."""
-    profile: tuple[Total, ...] = ()
-    """Where the time went, if a timeline was recorded."""
 
 
 class Interrupted(TrainingError):

@@ -2,14 +2,16 @@
 
 import contextlib
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 
 from devplace import tracing
+from devplace.devices import Device
 from devplace.distributed import Communicator, StopSignals
-from devplace.errors import TrainingError
+from devplace.errors import DevplaceWarning, TrainingError
 from devplace.runtime import providers
 from devplace.runtime.sessions import SessionSettings
 from devplace.tensors import Array
@@ -40,6 +42,13 @@ def train(
             return run.loop(folder, signals, earlier_seconds, report)
 
 
+def _warn_of_sharing(job: Job, communicator: Communicator, device: Device) -> None:
+    last = job.device(communicator.local_size - 1, communicator.local_size)
+    if device.kind == "cuda" and ":" not in (job.settings.device or "") and last.index < communicator.local_size - 1:
+        message = f"this host has fewer GPUs than its {communicator.local_size} ranks, so some ranks share one."
+        warnings.warn(message, DevplaceWarning, stacklevel=2)
+
+
 class _Run:
     """`folder` is None on all ranks but the first."""
 
@@ -49,6 +58,7 @@ class _Run:
         device = providers.require(job.device(communicator.local_rank, communicator.local_size))
         if ranks > 1:
             communicator.require_agreement(job.common_ground(device))
+            _warn_of_sharing(job, communicator, device)
         for feed in filter(None, (task.feed, job.held_out)):
             feed.check_labels(share_of(len(feed), rank, ranks))
         generator = job.generator_for(device)

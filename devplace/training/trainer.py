@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -65,17 +64,15 @@ class Trainer:
         resume: bool = False,
         overwrite: bool = False,
         progress: Callable[[Progress], object] | None = None,
-        profile: PathLike | None = None,
     ) -> Result:
         """Train, and leave the model, the checkpoint, the metrics and the curves in `folder`.
 
         Under mpiexec or srun, every rank calls this. Otherwise `ranks` starts so many processes. Rank 0 calls
-        `progress` a few times a second. `profile` names a file for the timeline.
+        `progress` a few times a second.
         """
         if ranks and must_launch(ranks):
-            check_folder(Path(folder), (), resume=resume, overwrite=overwrite)
-            return spawn(ranks, self._fit, Path(folder), resume, overwrite, progress, profile)
-        return self._fit(Path(folder), resume, overwrite, progress, profile)
+            return spawn(ranks, self._fit, Path(folder), resume, overwrite, progress)
+        return self._fit(Path(folder), resume, overwrite, progress)
 
     def plan(self, ranks: int | None = None) -> dict[str, Any]:
         """What `fit` would do, as plain data: devices, shares, weights, buckets and bytes. It needs no device."""
@@ -86,26 +83,16 @@ class Trainer:
             return describe(self._job(sum(hosts)), hosts, communicator)
 
     def _fit(
-        self,
-        folder: Path,
-        resume: bool,
-        overwrite: bool,
-        progress: Callable[[Progress], object] | None,
-        profile: PathLike | None,
+        self, folder: Path, resume: bool, overwrite: bool, progress: Callable[[Progress], object] | None
     ) -> Result:
         with self._as_rank() as communicator:
-            if communicator.rank == 0:
-                check_folder(folder, (), resume=resume, overwrite=overwrite)
-            from devplace.training.profiles import recording
-            from devplace.training.run import train
+            with tracing.span("read the model and the data"):
+                from devplace.training.run import train
 
-            with recording(profile, communicator) as totals:
-                with tracing.span("read the model and the data"):
-                    job = self._job(communicator.size)
-                if communicator.rank == 0:
-                    check_folder(folder, job.task.source.files, resume=resume, overwrite=overwrite)
-                result = train(job, communicator, folder, resume, progress)
-            return replace(result, profile=tuple(totals))
+                job = self._job(communicator.size)
+            if communicator.rank == 0:
+                check_folder(folder, job.task.source.files, resume=resume, overwrite=overwrite)
+            return train(job, communicator, folder, resume, progress)
 
     @contextlib.contextmanager
     def _as_rank(self) -> Iterator[Communicator]:
