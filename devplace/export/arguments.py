@@ -25,6 +25,7 @@ _WITHOUT_EFFECT = frozenset(
         "net_pos",
         "no_gradient_to_input",
         "shared_buffer",
+        "training_mode",
         "use_cudnn",
         "ws_nbytes_limit",
     }
