@@ -1,7 +1,6 @@
 """Make the sample nets again: `python sample_nets/make.py [NAME...]`.
 
-It needs scikit-learn for the digits, and real Caffe2 in DEVPLACE_CAFFE2_PYTHON, which trains the classifier and
-computes each net's expected.npz.
+It needs scikit-learn for the digits, and real Caffe2 in DEVPLACE_CAFFE2_PYTHON, which computes each expected.npz.
 """
 
 import json
@@ -14,12 +13,12 @@ from pathlib import Path
 import numpy as np
 
 import devplace
-from devplace import Editor, NetBuilder
+from devplace import Editor, NetBuilder, Trainer
 from devplace.editing import fold_batch_norm
 from devplace.net.fills import quantized_fill
 
 HERE = Path(__file__).resolve().parent
-CAFFE2_SIDE = HERE.parent / "tools" / "caffe2_side"
+RUN_NET = HERE.parent / "tools" / "caffe2_side" / "run_net.py"
 
 
 def untrained_digits():
@@ -49,9 +48,10 @@ def digits(folder):
 
 def train(model, dataset):
     with tempfile.TemporaryDirectory() as scratch:
-        model.with_weights(model.weights).save(scratch)
-        caffe2("train_digits.py", scratch, dataset, Path(scratch, "trained.npz"))
-        return model.with_weights(dict(np.load(Path(scratch, "trained.npz"))))
+        settings = {"steps": 900, "lr": 0.05, "momentum": 0.9, "weight_decay": 1e-4, "schedule": "cosine", "seed": 0}
+        Trainer(model, dataset, **settings).fit(scratch)
+        trained = devplace.load(scratch).weights
+        return model.with_weights({name: np.array(trained[name]) for name in model.weights})
 
 
 def int8(folder):
@@ -60,7 +60,8 @@ def int8(folder):
     images = np.load(HERE / "digits" / "train.npz")["data"]
     seen = run_in_caffe2(trained, {"data": images}, ["data", "relu1", "conv2", "fc3", "logits"])
     ranges = {blob: quantization(array) for blob, array in seen.items()}
-    layers = {node.outputs[0]: node.inputs for node in Editor(trained).find("[CF][oC]*")}
+    editor = Editor(trained)
+    layers = {node.outputs[0]: node.inputs for node in editor.find("Conv") + editor.find("FC")}
     b = NetBuilder("int8")
 
     def layer(type, x, x_range, name, output_range, channels_last, **args):
@@ -163,17 +164,13 @@ def lstm(folder):
     return model.with_weights(model.weights), {"data": data, "lengths": np.array([6, 4, 1], np.int32)}
 
 
-def caffe2(script, *arguments):
-    subprocess.run([os.environ["DEVPLACE_CAFFE2_PYTHON"], CAFFE2_SIDE / script, *arguments], check=True)
-
-
 def run_in_caffe2(model, inputs, outputs):
     with tempfile.TemporaryDirectory() as scratch:
         job = {"folder": scratch, "inputs": f"{scratch}/in.npz", "result": f"{scratch}/out.npz", "outputs": outputs}
         model.save(scratch)
         np.savez(job["inputs"], **inputs)
         Path(scratch, "jobs.json").write_text(json.dumps([job]))
-        caffe2("run_net.py", Path(scratch, "jobs.json"))
+        subprocess.run([os.environ["DEVPLACE_CAFFE2_PYTHON"], RUN_NET, Path(scratch, "jobs.json")], check=True)
         return dict(np.load(job["result"]))
 
 
