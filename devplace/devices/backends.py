@@ -3,10 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
-from pathlib import Path
+from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from devplace import schemas
 from devplace.devices.device import Device
 from devplace.devices.kernels import KernelTable
 from devplace.errors import DeviceError, PluginError
@@ -67,7 +66,7 @@ for _backend in (
     Backend(
         "cuda",
         "CUDAExecutionProvider",
-        kernels=KernelTable.from_file(Path(schemas.__file__).with_name("ort_cuda_kernels.json")),
+        kernels=KernelTable.from_file(str(files("devplace.schemas") / "ort_cuda_kernels.json")),
         index_option="device_id",
         remedy="Install an NVIDIA driver, and the CUDA libraries with `pip install 'devplace[cuda]'`.",
     ),

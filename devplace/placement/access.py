@@ -36,7 +36,7 @@ def accesses(op: Op) -> tuple[list[Access], list[Access]]:
         return reads, writes
     table = kernels_of(device.kind)
     if device.kind == "ideep" and op.type in table.wrapped:
-        reads = [access._replace(lenient=access.blob not in written) for access in reads]
+        reads = [access._replace(lenient=True) for access in reads]
     shape_input = (0,) if op.type.endswith("Fill") and op.args.get("input_as_shape") else ()
     either = () if op.type == "Shape" else table.either_inputs.get(op.type, ())
     _move_to_host(reads, (*table.host_inputs.get(op.type, ()), *either, *shape_input))
@@ -47,7 +47,7 @@ def accesses(op: Op) -> tuple[list[Access], list[Access]]:
 def first_accesses(net: Net) -> dict[str, Access]:
     """How each blob is first touched when the net runs."""
     first: dict[str, Access] = {}
-    for access in _in_order(net):
+    for access in accesses_in_order(net):
         first.setdefault(access.blob, access)
     return first
 
@@ -75,12 +75,13 @@ def _do_accesses(op: Op) -> tuple[list[Access], list[Access]]:
     return reads, [Access(blob, devices.get(blob, CPU), False) for blob in op.outputs]
 
 
-def _in_order(net: Net) -> Iterator[Access]:
+def accesses_in_order(net: Net) -> Iterator[Access]:
+    """Every access to the net's workspace, those of both branches of an If included."""
     for op in net.ops:
         if op.type in ("If", "While"):
             yield from (Access(blob, CPU, True) for blob in op.inputs[:1])
             for name in ("then_net", "else_net", "cond_net", "loop_net"):
-                yield from _in_order(nested_net(op, name) or Net())
+                yield from accesses_in_order(nested_net(op, name) or Net())
         else:
             for group in accesses(op):
                 yield from group

@@ -103,8 +103,8 @@ class _Fallback:
         op = self._nested(op, contents)
         if op.type not in ("If", "While", "Do") and kind != "cpu":
             # Such an operator hands its nets views of its own blobs, so all must be on one device.
-            held_back = next((inner for inner in Net((op,)).walk() if device_of(inner) == CPU), None)
-            reason = reason or obstacle(op, kind, contents) or (held_back and f"its {held_back.type} is on the CPU")
+            held_back = (f"its {inner.type} is on the CPU" for inner in Net((op,)).walk() if device_of(inner) == CPU)
+            reason = reason or obstacle(op, kind, contents) or next(held_back, None)
         elif not reason and kind != "cpu":
             # Their CUDA kernels read the condition through a device pointer.
             return on_device(op, self._host, _CONTROL_FLOW)

@@ -12,9 +12,11 @@ _SAME_PADDING, _CAFFE_POOLING = 2, 3
 
 def ideep_obstacle(op: Op, contents: Mapping[str, Content], used: Container[str]) -> str | None:
     """`used` holds the blobs that some operator or the caller reads."""
-    takes_host_blobs = op.type in kernels_of("ideep").wrapped and set(op.inputs).isdisjoint(op.outputs)
-    if takes_host_blobs and op.type not in _WRAPPED_FOR_FLOAT32:
-        return None
+    if op.type in kernels_of("ideep").wrapped:
+        if not set(op.inputs).isdisjoint(op.outputs):
+            return "the ideep kernel can corrupt memory when it works in place"
+        if op.type not in _WRAPPED_FOR_FLOAT32:
+            return None
     if not reads_float32(op, contents):
         return "ideep holds only float32, and its data is not known to be that"
     if op.args.get("order", "NCHW") != "NCHW":

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from devplace.devices import CPU, Device
 from devplace.net import Model, Net, Op
 from devplace.net.versions import Dataflow, effects, nested_net, net_effects
-from devplace.placement.access import Access, accesses, do_bindings, do_devices, first_accesses
+from devplace.placement.access import Access, accesses, accesses_in_order, do_bindings, do_devices, first_accesses
 from devplace.placement.boundary import fixed_names, host_inputs, host_outputs, unwritten_outputs
 from devplace.placement.kernels import TO_DEVICE, TO_HOST
 from devplace.placement.options import on_device
@@ -23,13 +23,18 @@ def insert_copies(model: Model, request: Request) -> Model:
     model = remove_copies(model, request)
     inputs = host_inputs(model, request)
     outputs = host_outputs(model, inputs)
-    names = Names(names_in(model.init, model.net), [*inputs, *outputs, *fixed_names(model.init, model.net)])
+    order = list(accesses_in_order(model.net))
+    # A blob's own name goes to its last value, or to its fill if it is a weight.
+    weights = set(net_effects(model.init).writes)
+    homes = {access.blob: access.device for access in order if not access.reads and access.blob not in weights}
+    homes.update(dict.fromkeys([*inputs, *outputs, *fixed_names(model.init, model.net)], CPU))
+    names = Names(names_in(model.init, model.net), homes)
     touched = net_effects(model.net)
     init = _Block(names)
     init.run(model.init, {*touched.reads, *outputs})
 
     # The net may run many times, so it is a loop after the init net: weights are copied once, in the init net.
-    first = first_accesses(model.net)
+    first = {access.blob: access for access in reversed(order)}
     carried = set(touched.reads).intersection(first) - inputs
     anchors = {blob: first[blob].meeting_point for blob in touched.writes if blob in carried}
     main = init.loop_body(anchors)
@@ -148,9 +153,7 @@ class _Block:
     def _do(self, op: Op, writes: list[Access]) -> Op:
         """A Do has a workspace of its own, in which each bound blob has one name and so one device."""
         net, devices, bindings = nested_net(op, "net") or Net(), do_devices(op), do_bindings(op)
-        inside = _Block(Names(names_in(net) | set(devices), ()))
-        for blob, device in devices.items():
-            inside.names.on(blob, device)
+        inside = _Block(Names(names_in(net) | set(devices), devices))
         touched = net_effects(net)
         passed_through = {*touched.reads, *touched.may_keep}
         for access in writes:
@@ -178,10 +181,12 @@ class _Block:
             # A branch that left the blob alone comes first, so that the copy goes into the branch that wrote it.
             holders = sorted((b for b in blocks.values() if b._devices(blob)), key=lambda b: blob in b.values)
             shared = [device for device in holders[0]._devices(blob) if device in holders[-1]._devices(blob)]
-            if not shared or not certain:
+            if blob not in live:
+                shared = list(holders[0]._devices(blob))
+            elif not shared or not certain:
                 first = holders[0]._devices(blob)[0]
                 shared = [first if certain and first.kind != "ideep" else CPU]
-                for block in holders if blob in live else ():
+                for block in holders:
                     block.fetch(blob, shared[0])
             after[blob] = _Value(tuple(shared), certain)
         return self._close(op, condition, blocks, after)
@@ -192,11 +197,8 @@ class _Block:
         touched = [net_effects(net) for net in nets.values()]
         carried = {*live, *op.inputs[:1], *touched[0].reads, *touched[1].reads}
         written = dict.fromkeys(touched[0].writes + touched[1].writes)
-        anchors = {
-            blob: first[blob].meeting_point if (before := self._find(blob)) and before.certain else CPU
-            for blob in written
-            if blob in carried
-        }
+        overwritten = set(touched[0].writes).difference(touched[0].reads, touched[0].may_keep, op.inputs[:1])
+        anchors = {blob: self._anchor(first[blob], blob in overwritten) for blob in written if blob in carried}
         condition = [self.fetch(blob, CPU) for blob in op.inputs[:1]]
         blocks = {name: self.loop_body(anchors) for name in nets}
         for name, block in blocks.items():
@@ -205,6 +207,13 @@ class _Block:
                 block.fetch(blob, device)
         after = {blob: blocks["cond_net"].values[blob]._replace(devices=(anchors[blob],)) for blob in anchors}
         return self._close(op, condition, blocks, after)
+
+    def _anchor(self, first: Access, overwritten: bool) -> Device:
+        """Where a blob waits between a loop's turns. A value that is not needed, or may be unset, stays where it is."""
+        before = self._find(first.blob)
+        if before and before.certain and not overwritten:
+            return first.meeting_point
+        return (*self._devices(first.blob), CPU)[0]
 
     def _close(self, op: Op, condition: list[str], blocks: dict[str, _Block], after: dict[str, _Value]) -> Op:
         """The If or While with its new nets, declaring the names that they use."""

@@ -6,9 +6,9 @@ from dataclasses import replace
 from devplace.devices import Device
 from devplace.errors import NetError, UsageError, suggestion
 from devplace.net import Model
-from devplace.net.versions import net_effects
 from devplace.placement import assignment, hints, insertion, mincut, removal
 from devplace.placement.request import BlobSpecs, Inputs, Request
+from devplace.placement.twins import names_in
 from devplace.registry import Registry
 
 Pass = Callable[[Model, Request], Model]
@@ -59,11 +59,11 @@ def place(
 
 
 def _with_boundary(model: Model, request: Request, outputs: Sequence[str]) -> Model:
-    # In a placed model, a name may stand for an earlier value than the one that its twin holds at the end.
     model = removal.remove_copies(model, request)
-    touched = net_effects(model.net)
-    for role, names, known in (("input", request.inputs, touched.reads), ("output", outputs, touched.writes)):
-        for name in set(names).difference(known, model.net.external_inputs, model.net.external_outputs):
-            raise NetError(f"the net has no {role} blob {name!r}.{suggestion(name, known) or ' Check the name.'}")
+    known = names_in(model.init, model.net)
+    for role, names in (("input", request.inputs), ("output", outputs)):
+        for name in names:
+            if name not in known:
+                raise NetError(f"the net has no {role} blob {name!r}.{suggestion(name, known) or ' Check the name.'}")
     added = (name for name in dict.fromkeys(outputs) if name not in model.net.external_outputs)
     return replace(model, net=replace(model.net, external_outputs=(*model.net.external_outputs, *added)))

@@ -1,13 +1,13 @@
 """The names under which a blob exists on several devices.
 
-A name belongs to one device for good. A blob keeps its own name on its first device, and has a twin on each other one.
+A name belongs to one device for good. A blob has its own name on one device, its home, and a twin on each other one.
 The net lists its twins in an argument, so that they can be told from the user's blobs and merged again.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from devplace.devices import CPU, Device
+from devplace.devices import Device
 from devplace.net import Argument, Net, Op
 
 _ARGUMENT = "devplace_twins_v1"
@@ -16,12 +16,12 @@ _BLOB_ARGUMENTS = ("alias_src", "alias_dst", "link_external", "param_grads", "re
 
 
 class Names:
-    """The names in one workspace. `taken` are all that exist, and `on_host` keep theirs on the host."""
+    """The names in one workspace. `taken` are all that exist. A blob outside `homes` is at home where first used."""
 
-    def __init__(self, taken: Iterable[str], on_host: Iterable[str]) -> None:
+    def __init__(self, taken: Iterable[str], homes: Mapping[str, Device]) -> None:
         self.twins: dict[str, str] = {}
         self._taken = set(taken)
-        self._homes = dict.fromkeys(on_host, CPU)
+        self._homes = dict(homes)
         self._names: dict[tuple[str, Device], str] = {}
 
     def on(self, blob: str, device: Device) -> str:
