@@ -3,7 +3,6 @@ import mmap
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ from devplace import load
 from devplace.errors import FileError
 from devplace.files import Outputs, array_chunks, atomic_write, read_bytes, read_text
 from devplace.net import folders
-from tests.support.formats import TEXT_FORMS, small_model, written
+from tests.support.formats import TEXT_FORMS, resident_bytes, small_model, written
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs POSIX")
 
@@ -45,8 +44,7 @@ def test_chunks_of_a_mapped_file_leave_memory(tmp_path):
     content = read_bytes(written(tmp_path / "large", b"\x01" * (40 << 20)))
     assert isinstance(content, mmap.mmap)
     assert sum(np.count_nonzero(chunk) for chunk in array_chunks(np.frombuffer(content, "u1")[7:])) == (40 << 20) - 7
-    mapping = Path("/proc/self/smaps").read_text().partition(str(tmp_path / "large"))[2]
-    assert int(mapping.partition("Rss:")[2].split()[0]) < 8 << 10
+    assert resident_bytes(tmp_path / "large") < 8 << 20
 
 
 def test_files_appear_together_and_only_at_the_end(tmp_path):

@@ -1,6 +1,7 @@
 """Samples that are the rows of arrays, in memory or mapped from files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 
@@ -45,28 +46,45 @@ class ArraySource:
         self.specs: Mapping[str, TensorSpec] = {
             name: TensorSpec(array.dtype.newbyteorder("="), array.shape[1:]) for name, array in self.arrays.items()
         }
-        self._byte_rows = {name: _as_bytes(array) for name, array in self.arrays.items() if _is_plain(array)}
-        self._budgets = {name: PageBudget(array) for name, array in self.arrays.items()}
+        self._readers = {name: _reader(array) for name, array in self.arrays.items()}
 
     def __len__(self) -> int:
         return self._length
 
     def read(self, indices: Array, out: Mapping[str, Array]) -> None:
         for name, buffer in out.items():
-            array = self.arrays[name]
-            if name not in self._byte_rows:
-                buffer[...] = array[indices]
-            elif array.flags.aligned:
-                array.take(indices, 0, buffer, "clip")
-            elif buffer.size:
-                # `take` would copy all of an array that is not aligned, as those inside an .npz rarely are.
-                self._byte_rows[name].take(indices, 0, _as_bytes(buffer), "clip")
-            self._budgets[name].touch(len(indices) if name in self._byte_rows else buffer.size, buffer.nbytes)
+            self._readers[name](indices, buffer)
 
 
-def _is_plain(array: Array) -> bool:
-    return array.flags.c_contiguous and array.dtype.isnative and array.dtype.kind in "biuf" and array.size > 0
+def _reader(array: Array) -> Callable[[Array, Array], object]:
+    """The fastest way to copy rows of `array` into a buffer."""
+    is_plain = array.flags.c_contiguous and array.dtype.isnative and array.dtype.kind in "biuf" and array.size > 0
+    if is_plain and array.flags.aligned:
+        read = partial(_take, array)
+    elif is_plain:
+        # NumPy's `take` would first copy all of an array that is not aligned, and those in an .npz rarely are.
+        row = np.dtype((np.void, array.nbytes // len(array)))
+        read = partial(_take_opaque, array.reshape(-1).view(row))
+    else:
+        read = partial(_index, array)
+    if array.nbytes <= _RESIDENT_BYTES:
+        return read
+    budget = PageBudget(array)
+
+    def read_within_budget(indices: Array, buffer: Array) -> None:
+        read(indices, buffer)
+        budget.touch(len(indices) if is_plain else buffer.size, buffer.nbytes)
+
+    return read_within_budget
 
 
-def _as_bytes(array: Array) -> Array:
-    return array.reshape(len(array), -1).view(np.uint8)
+def _take(array: Array, indices: Array, buffer: Array) -> None:
+    array.take(indices, 0, buffer, "clip")  # The default mode goes through a second buffer.
+
+
+def _take_opaque(rows: Array, indices: Array, buffer: Array) -> None:
+    rows.take(indices, 0, np.frombuffer(buffer, rows.dtype), "clip")
+
+
+def _index(array: Array, indices: Array, buffer: Array) -> None:
+    buffer[...] = array[indices]

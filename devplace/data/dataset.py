@@ -1,14 +1,14 @@
 """`Dataset`: named columns of equal length, from which batches are taken by index."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from devplace.data.arrays import ArraySource
 from devplace.data.conforming import check_convertible, conform, fitted_shape
 from devplace.errors import DataError, suggestion
-from devplace.tensors import Array, TensorSpec
+from devplace.tensors import Array, DType, TensorSpec
 
 _BATCH = "N"
 _CONVERT_AHEAD_BYTES = 64 << 20
@@ -48,7 +48,12 @@ class Dataset:
         """Whether the file leaves its columns unnamed, so that they feed inputs in their order."""
         self._columns = {key: (key, spec) for key, spec in source.specs.items()} if columns is None else columns
         """The stored name, and one sample's type and shape, of each column."""
-        self._as_stored = {key for key, (stored, spec) in self._columns.items() if source.specs[stored] == spec}
+        # Worked out once, as a small net's whole step takes only a few times as long as `take`.
+        self._layouts = [(key, spec.shape or (), spec.dtype) for key, (_, spec) in self._columns.items()]
+        self._stored_names = [stored for stored, _ in self._columns.values()]
+        self._converted = [
+            (key, stored, spec) for key, (stored, spec) in self._columns.items() if source.specs[stored] != spec
+        ]
 
     @classmethod
     def of(cls, arrays: Mapping[str, Array], name: str = "the dataset") -> "Dataset":
@@ -65,15 +70,15 @@ class Dataset:
     def take(self, indices: Sequence[int] | Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
         """These samples of every column, each a new array, or the first rows of its C-contiguous buffer in `out`."""
         rows = self._checked(indices)
-        batch, stored_batch = {}, {}
-        for key, (stored, spec) in self._columns.items():
-            batch[key] = _buffer(key, spec, len(rows), out)
-            as_stored = key in self._as_stored
-            stored_batch[stored] = batch[key] if as_stored else _buffer(key, self._source.specs[stored], len(rows))
-        self._source.read(rows, stored_batch)
-        for key, (stored, spec) in self._columns.items():
-            if key not in self._as_stored:
-                batch[key][...] = self._conform(key, stored_batch[stored], spec)
+        count = len(rows)
+        batch = {key: _buffer(key, (count, *shape), dtype, out) for key, shape, dtype in self._layouts}
+        as_stored = dict(zip(self._stored_names, batch.values(), strict=True))
+        for key, stored, _ in self._converted:
+            dtype, shape = self._source.specs[stored]
+            as_stored[stored] = _buffer(key, (count, *(shape or ())), dtype, None)
+        self._source.read(rows, as_stored)
+        for key, stored, spec in self._converted:
+            batch[key][...] = self._conform(key, as_stored[stored], spec)
         return batch
 
     def select(self, names: Iterable[str]) -> "Dataset":
@@ -123,8 +128,8 @@ class Dataset:
         if rows.ndim != 1 or (rows.size and rows.dtype.kind not in "iu"):
             raise DataError(f"cannot take samples of {self.name} by these indices. Give a list of whole numbers.")
         rows = rows.astype(np.intp, copy=False)
-        # Seen as unsigned, a negative index is too large as well.
-        if rows.size and rows.view(np.uintp).max() >= self._length:
+        # On a few elements these are several times faster than min and max.
+        if rows.size and (rows.item(rows.argmin()) < 0 or rows.item(rows.argmax()) >= self._length):
             wrong = rows[(rows < 0) | (rows >= self._length)][0]
             raise DataError(f"{self.name} has {self._length:,} samples, so the index {wrong} is out of range.")
         return rows
@@ -161,18 +166,14 @@ def column_for(blob: str, columns: Collection[str], what: str) -> str:
     )
 
 
-def _buffer(name: str, spec: TensorSpec, count: int, out: Mapping[str, Array] | None = None) -> Array:
-    shape = (count, *(spec.shape or ()))
+def _buffer(name: str, shape: tuple[Any, ...], dtype: DType, out: Mapping[str, Array] | None) -> Array:
     if out is None or name not in out:
-        return np.empty(shape, spec.dtype)  # type: ignore[arg-type]
-    buffer = out[name][:count]
-    if (
-        buffer.shape != shape
-        or buffer.dtype != spec.dtype
-        or not (buffer.flags.c_contiguous and buffer.flags.writeable)
-    ):
+        return np.empty(shape, dtype)
+    buffer = out[name][: shape[0]]
+    flags = buffer.flags
+    if buffer.shape != shape or buffer.dtype != dtype or not (flags.c_contiguous and flags.writeable):
         raise DataError(
             f"the buffer for {name!r} is {TensorSpec.of(out[name])}. "
-            f"Give a writable, contiguous one that can hold {TensorSpec(spec.dtype, shape)}."
+            f"Give a writable, contiguous one that can hold {TensorSpec(dtype, shape)}."
         )
     return buffer

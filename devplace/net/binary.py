@@ -5,7 +5,6 @@ Protobuf parses and writes everything else, one operator at a time, so its 2 GB 
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -30,9 +29,12 @@ _VARINT_STEPS = np.uint64(1) << np.arange(7, 64, 7, dtype=np.uint64)
 
 def parse_binary_net(content: Buffer, what: str, large_bytes: int = _LARGE_BYTES) -> Net:
     """Raises WireError or protobuf's DecodeError if `content` is not a well-formed message."""
-    found = list(islice(wire.fields(content), limits.MAX_PARTS + 1))
-    if len(found) > limits.MAX_PARTS:
-        raise too_many_parts(what)
+    found: list[Field] = []
+    for field in wire.fields(content):
+        found.append(field)
+        _release(content, field)
+        if len(found) > limits.MAX_PARTS:
+            raise too_many_parts(what)
     reader = MessageReader(what)
     op_fields = [field for field in found if _is_message(field, NET_OP)]
     reader.count(len(op_fields))
@@ -43,6 +45,11 @@ def parse_binary_net(content: Buffer, what: str, large_bytes: int = _LARGE_BYTES
 
 def _is_message(field: Field, number: int) -> bool:
     return field.number == number and field.wire_type == DELIMITED
+
+
+def _release(content: Buffer, field: Field) -> None:
+    if field.end - field.start >= _LARGE_BYTES:
+        release_pages(np.frombuffer(content, np.uint8, field.end - field.start, field.start))
 
 
 def _read_op(content: Buffer, op_field: Field, reader: MessageReader, large_bytes: int) -> Op:
@@ -58,7 +65,7 @@ def _read_op(content: Buffer, op_field: Field, reader: MessageReader, large_byte
         kept.append(wire.header(OP_ARG, len(cut.rest)) + cut.rest if cut else content[field.start : field.end])
         if is_argument:
             views.append(cut.floats if cut else None)
-    release_pages(np.frombuffer(content, np.uint8)[op_field.body : op_field.end])
+    _release(content, op_field)
     op = reader.op(OperatorDef.FromString(b"".join(kept)))
     pairs = zip(op.arguments, views, strict=True)
     return replace(op, arguments=tuple(old if view is None else replace(old, floats=view) for old, view in pairs))

@@ -29,7 +29,6 @@ _QUANTIZED = {"Int8GivenTensorFill": "uint8", "Int8GivenIntTensorFill": "int32"}
 _DTYPES = {
     **_GIVEN,
     **_QUANTIZED,
-    "GivenTensorFloat16Fill": "float16",
     "ConstantFill": "float32",
     "Float16ConstantFill": "float16",
     "DiagonalFill": "float32",

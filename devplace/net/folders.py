@@ -43,7 +43,8 @@ def find_init_net(folder: Path) -> Path:
 
 
 def find_value_info(folder: Path) -> Path | None:
-    return next((path for path in _listing(folder) if path.name.lower() == "value_info.json"), None)
+    # Unlike a listing, a pattern finds nothing in a folder that may only be passed through.
+    return min(folder.glob("".join(f"[{letter}{letter.upper()}]" for letter in "value_info.json")), default=None)
 
 
 def _listing(folder: Path) -> list[Path]:

@@ -18,7 +18,7 @@ from devplace.net.folders import find_init_net, find_nets, find_value_info
 from devplace.net.minidb import is_lmdb, is_minidb
 from devplace.net.model import Model
 from devplace.net.net_files import parse_net
-from devplace.net.ops import Net
+from devplace.net.ops import Net, Op
 from devplace.net.pickles import is_pickle, read_pickled_arrays
 from devplace.net.value_info import read_value_info
 from devplace.net.versions import net_effects
@@ -83,9 +83,9 @@ def _read_init(path: Path, net: Net) -> Net:
     content = read_bytes(path)
     _refuse_datasets(content, path)
     if is_minidb(content):
-        return _named_for(net, read_checkpoint(content, str(path)).init)
+        return _fitted_to(net, read_checkpoint(content, str(path)).init)
     if is_pickle(content):
-        return _named_for(net, _fills_of(read_pickled_arrays(content, str(path)), path))
+        return _fitted_to(net, _fills_of(read_pickled_arrays(content, str(path)), path))
     if is_npz(content):
         arrays = NpzFile(content, path)
         if arrays.unpacked_bytes > limits.MAX_INFLATED_BYTES:
@@ -93,7 +93,7 @@ def _read_init(path: Path, net: Net) -> Net:
                 f"{path} unpacks to more than {limits.MAX_INFLATED_BYTES >> 30} GiB, which is the limit. "
                 "Save it with numpy.savez, which does not compress."
             )
-        return _named_for(net, _fills_of(arrays, path))
+        return _fitted_to(net, _fills_of(arrays, path))
     return parse_net(content, path)
 
 
@@ -114,6 +114,16 @@ def _fills_of(arrays: Mapping[str, Array], path: Path) -> Net:
         return Net(tuple(op for name, array in narrowed.items() for op in fill_ops(name, array)))
     except NetError as error:
         raise FileError(f"{path}: {error}") from None
+
+
+def _fitted_to(net: Net, weights: Net) -> Net:
+    """An init net from bare weights. A training net counts its steps under a mutex, which is rarely saved with them."""
+    init = _named_for(net, weights)
+    present = {blob for op in (*init.ops, *net.ops) for blob in op.outputs}
+    mutexes = dict.fromkeys(blob for op in net.ops if op.type == "AtomicIter" for blob in op.inputs[:1])
+    return replace(
+        init, ops=(*init.ops, *(Op.make("CreateMutex", (), blob) for blob in mutexes if blob not in present))
+    )
 
 
 def _named_for(net: Net, init: Net) -> Net:

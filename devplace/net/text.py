@@ -12,7 +12,7 @@ import numpy as np
 from devplace.errors import FileError
 from devplace.files import array_chunks, decode_text
 from devplace.net import limits
-from devplace.net.messages import MessageReader, read_only, to_message, too_deep
+from devplace.net.messages import MessageReader, read_only, to_message, too_deep, too_many_parts
 from devplace.net.ops import Argument, Net
 from devplace.net.schema import NetDef
 from devplace.net.wire import Buffer
@@ -100,17 +100,25 @@ class _Outline:
     def __init__(self, text: str, long_run: int) -> None:
         self.lists = _Lists()
         self.lines_taken: list[int] = []
-        self.verbatim_characters = 0
+        self._verbatim: list[str] = []
         self._long_run = long_run
         self._end_of_last_run = -1
         self.text = _TOKEN.sub(self._substitute, text)
+
+    def count(self, character: str) -> int:
+        """How often it stands outside strings and comments."""
+        return self.text.count(character) - sum(token.count(character) for token in self._verbatim)
+
+    @property
+    def structure_size(self) -> int:
+        return len(self.text) - sum(map(len, self._verbatim))
 
     def _substitute(self, match: re.Match[str]) -> str:
         kind, token = match.lastgroup, match[0]
         if kind == "renamed":
             return "device_id"
         if kind == "verbatim":
-            self.verbatim_characters += len(token)
+            self._verbatim.append(token)
             return token
         if len(token) < self._long_run and match.start() != self._end_of_last_run:
             return token
@@ -129,7 +137,10 @@ def _parse(text: str, what: str, long_run: int) -> Net:
     from google.protobuf import text_format  # Binary nets are spared its import.
 
     outline = _Outline(text, long_run)
-    if len(outline.text) - outline.verbatim_characters > limits.MAX_TEXT_STRUCTURE:
+    # Device options have braces too, one pair for each operator at most.
+    if outline.count("{") + outline.count("<") > 2 * limits.MAX_PARTS:
+        raise too_many_parts(what)
+    if outline.structure_size > limits.MAX_TEXT_STRUCTURE:
         raise FileError(
             f"{what} has more than {limits.MAX_TEXT_STRUCTURE >> 20} MiB of text beside its strings and lists of "
             "numbers, which is the limit. Save the net as binary."
@@ -155,7 +166,7 @@ def _explain(error: Exception, outline: _Outline) -> str:
     ends_early = line is not None and line > outline.text.rstrip().count("\n")
     if ends_early and re.match(r"\s*(name|op)\b", structure) and not structure.rstrip().endswith("}"):
         return "truncated: it ends in the middle of a field. Download or export it again."
-    if ends_early and structure.count("{") > structure.count("}"):
+    if ends_early and outline.count("{") > outline.count("}"):
         return "truncated: it ends before a closing brace. Download or export it again."
     where = f"line {outline.original_line(line)}: " if line else ""
     return f"not a Caffe2 net in text form: {where}{problem[:200].rstrip('.')}. Correct it, or check the path."

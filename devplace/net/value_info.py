@@ -25,13 +25,18 @@ def read_value_info(path: Path) -> dict[str, TensorSpec]:
         raise FileError(f"{path} {mistake}")
     text = read_text(path)
     try:
-        entries = json.loads(text)
+        entries = json.loads(text, parse_float=_whole_if_possible)
     except (ValueError, RecursionError) as error:
         cause = "truncated" if text.count("{") > text.count("}") else "not valid JSON"
         raise FileError(f"{path} is {cause}: {error}. Write it as {_EXAMPLE}, or remove it.") from None
     if not isinstance(entries, dict):
         raise FileError(f"{path} does not map names to types and shapes. Write it as {_EXAMPLE}, or remove it.")
     return {name: _spec(path, name, entry) for name, entry in entries.items()}
+
+
+def _whole_if_possible(text: str) -> int | float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
 def _spec(path: Path, name: str, entry: Any) -> TensorSpec:
@@ -48,7 +53,8 @@ def _is_shape(shape: object) -> bool:
     if not isinstance(shape, list):
         return shape is None
     return len(shape) <= limits.MAX_RANK and all(
-        dim is None or isinstance(dim, str) or (type(dim) is int and -1 <= dim < 2**63) for dim in shape
+        dim is None or (isinstance(dim, str) and not dim.isdigit()) or (type(dim) is int and -1 <= dim < 2**63)
+        for dim in shape
     )
 
 

@@ -1,3 +1,4 @@
+import sys
 import tracemalloc
 
 import numpy as np
@@ -8,7 +9,7 @@ from devplace.data import dataset as dataset_module
 from devplace.errors import DataError, FileError
 from devplace.net import array_files
 from devplace.tensors import TensorSpec
-from tests.support.formats import NEAR_MISSES, assert_same, written
+from tests.support.formats import NEAR_MISSES, assert_same, resident_bytes, written
 
 DATA = np.arange(60, dtype="f").reshape(10, 2, 3)
 LABEL = np.arange(10, dtype="i4") % 3
@@ -77,6 +78,15 @@ def test_a_large_dataset_is_not_read_into_memory(tmp_path, save):
         tracemalloc.stop()
     assert peak < data.nbytes / 10
     assert_same(batch["x"], data[[4999, 3]])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_the_pages_of_a_large_dataset_do_not_pile_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("devplace.data.arrays._RESIDENT_BYTES", 4 << 20)
+    np.save(tmp_path / "x.npy", np.ones((400, 100_000), "u1"))
+    dataset = open_dataset(tmp_path)
+    assert all(dataset.take([index])["x"].all() for index in range(400))
+    assert resident_bytes(tmp_path / "x.npy") < 10 << 20
 
 
 def test_scoped_names(tmp_path):

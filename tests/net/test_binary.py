@@ -117,8 +117,8 @@ def test_nesting_beyond_any_stack(tmp_path):
 
 @pytest.mark.parametrize(
     "content",
-    [field(2, field(4, b"X")) * 101, field(2, field(4, b"X") + field(5, b"") * 600)],
-    ids=["ops", "arguments"],
+    [field(2, field(4, b"X")) * 101, field(2, field(4, b"X") + field(5, b"") * 600), b"op {}" * 101, b"op {}" * 201],
+    ids=["ops", "arguments", "text", "text, unparsed"],
 )
 def test_the_limit_on_parts(tmp_path, monkeypatch, content):
     monkeypatch.setattr(limits, "MAX_PARTS", 100)

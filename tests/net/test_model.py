@@ -143,7 +143,7 @@ def test_a_model_with_no_weights(tmp_path, text):
 @pytest.mark.parametrize("form", TEXT_FORMS)
 def test_value_info_has_onnxs_type_numbers(tmp_path, form):
     small_model().save(tmp_path)
-    written(tmp_path / "Value_Info.JSON", TEXT_FORMS[form]('{\n"données": [1, [1, 30]],\n"ids": [7, ["N", -1]]}'))
+    written(tmp_path / "Value_Info.JSON", TEXT_FORMS[form]('{\n"données": [1, [1, 30.0]],\n"ids": [7, ["N", -1]]}'))
     expected = {"données": TensorSpec(np.dtype("f4"), (1, 30)), "ids": TensorSpec(np.dtype("i8"), ("N", None))}
     assert load(tmp_path / "predict_net.pb").value_info == expected
     load(tmp_path).save(tmp_path / "copy")
@@ -165,9 +165,10 @@ def test_value_info_of_an_earlier_model_does_not_linger(tmp_path):
         ("[1]", "does not map"),
         ('{"data": [99, [1]]}', "'data' is not"),
         ('{"data": [1, [1.5]]}', "'data' is not"),
+        ('{"data": [1, ["3"]]}', "'data' is not"),
         ("", "empty"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_faulty_value_info(tmp_path, content, message):
     small_model().save(tmp_path)

@@ -11,6 +11,7 @@ from devplace.errors import DevplaceWarning, FileError
 from devplace.net import Model, Net, Op, limits, minidb
 from devplace.net.pickles import read_pickled_arrays
 from tests.support.formats import NET_FIXTURES, assert_same, minidb_bytes, small_model, written
+from tests.support.real_caffe2 import run_in_caffe2
 
 CHECKPOINT = NET_FIXTURES / "checkpoint.minidb"
 
@@ -34,6 +35,12 @@ def test_a_checkpoint_holds_what_caffe2_loads(any_net):
     makers = {op.outputs[0]: op for op in model.init.ops}
     assert (makers["quantized"].args["Y_scale"], makers["quantized"].args["Y_zero_point"]) == (0.5, 9)
     assert makers["mutex"].type == "CreateMutex"
+
+
+def test_a_training_net_gets_the_mutex_that_its_weights_lack(tmp_path):
+    Model(Net((Op.make("AtomicIter", ["lock", "step"], "step"),))).save(tmp_path)
+    np.savez(tmp_path / "w.npz", step=np.array([41]))
+    assert run_in_caffe2(load(tmp_path, tmp_path / "w.npz"), {}, ["step"])["step"] == [42]
 
 
 def test_segments_may_come_in_any_order_but_must_all_come(any_net, tmp_path):

@@ -48,6 +48,12 @@ def minidb_bytes(records):
     return b"".join(struct.pack("<ii", len(key), len(value)) + key + value for key, value in records.items())
 
 
+def resident_bytes(mapped_file):
+    """How much of it is in this process's memory, on Linux."""
+    mapping = Path("/proc/self/smaps").read_text().partition(str(mapped_file))[2]
+    return int(mapping.partition("Rss:")[2].split()[0]) << 10
+
+
 def written(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content.encode() if isinstance(content, str) else content)
