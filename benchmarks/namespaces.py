@@ -1,11 +1,12 @@
 """Stand-in hosts: network namespaces on a switch of their own, with no route to anywhere else.
 
-Needs root, iproute2 and util-linux. Each namespace lives as long as one process that reads a pipe from this one, so
-nothing is left behind, however this one ends.
+Needs root, iproute2 and util-linux. The namespaces have no names, and go with the last process in them.
 """
 
 import contextlib
 import json
+import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -75,7 +76,15 @@ def _namespaces() -> Iterator[int]:
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         if not holder.stdout.readline():
             sys.exit("cannot make network namespaces. Run this as root on Linux.")
-        yield holder.pid
+        network = Path(f"/proc/{holder.pid}/ns/net").readlink()
+        try:
+            yield holder.pid
+        finally:
+            # Only what was started on this host is in its namespace. A launcher's daemon that was cut off lingers.
+            for process in Path("/proc").glob("[0-9]*"):
+                with contextlib.suppress(OSError):
+                    if (process / "ns/net").readlink() == network:
+                        os.kill(int(process.name), signal.SIGKILL)
 
 
 def _address(host: int) -> str:

@@ -24,8 +24,9 @@ class _Piece(NamedTuple):
     has_header: bool
 
 
-def plan_buckets(size: int, lanes: int, piece: int = PIECE) -> list[tuple[int, int]]:
+def plan_buckets(size: int, lanes: int, *, across_hosts: bool) -> list[tuple[int, int]]:
     """The start and end of each bucket, from the back: a backward pass finishes the last gradients first."""
+    piece = PIECE if across_hosts else BLOCK
     starts = range(0, max(size, 1), lanes * piece)
     return [(start, min(start + lanes * piece, size)) for start in reversed(starts)]
 
@@ -48,7 +49,7 @@ class Reduction:
         self.header, self.addend, self.total = rows[0][:HEADER], rows[0][HEADER:], total[HEADER:]
         self._summed_header, self._published_header = total[:HEADER], host.share(HEADER)
 
-        self._buckets = plan_buckets(size, lanes, PIECE if self._across else BLOCK)
+        self._buckets = plan_buckets(size, lanes, across_hosts=self._across is not None)
         self.owned = [_lane(start, end, host.rank, lanes) for start, end in self._buckets]
         self._pieces = []
         for (bucket_start, _), (start, end) in zip(self._buckets, self.owned, strict=True):

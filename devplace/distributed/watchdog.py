@@ -5,6 +5,7 @@ answer with what their ranks are doing, and promise to keep quiet. Of those who 
 """
 
 import contextlib
+import faulthandler
 import os
 import signal
 import subprocess
@@ -33,13 +34,14 @@ if not select.select([0], [], [], float(sys.argv[1]))[0]:
 
 
 class Word(IntEnum):
-    """What one watchdog says to another: a call, or one of the answers."""
+    """What one watchdog says to another: a call, one of the answers, or that the job is over."""
 
     CALL = 0
     WORKING = 1
     WAITING = 2
     ENDED = 3
     CALLING = 4
+    QUIT = 5
 
 
 class Line(Protocol):
@@ -89,24 +91,31 @@ class Watchdog:
             if self._failure:
                 self._call_roll(*self._failure, patience=_ANSWER_SECONDS)
                 self._end(*self._failure)
-            # The roll call is part of the limit.
-            patience = min(_ANSWER_SECONDS, self.stall_seconds / 2)
+            # The roll call and the abort are part of the limit.
+            reserve = min(2 * _ANSWER_SECONDS, self.stall_seconds / 2)
             for key, since in first_seen.items():
-                if now - since > self.stall_seconds - patience:
-                    stall = f"the job stalled: rank {self._line.rank} waited in {waits[key]}"
-                    advice = (
-                        f"Check those ranks and the network, then go on with --resume. The stall limit is "
-                        f"{self.stall_seconds:g} s; raise it if they are only slow."
-                    )
-                    answers = self._call_roll(f"{stall}, and cannot reach the other ranks. {advice}", 1, patience)
-                    self._end(f"{stall} {self._absentees(answers)}. {advice}", 1)
+                if now - since > self.stall_seconds - reserve:
+                    self._end_stall(waits[key], patience=reserve / 2)
+
+    def _end_stall(self, exchange: str, patience: float) -> NoReturn:
+        stall = f"the job stalled: rank {self._line.rank} waited in {exchange}"
+        advice = (
+            "Check those ranks and the network, then go on with --resume. "
+            f"If they are only slow, raise --stall-seconds from {self.stall_seconds:g}."
+        )
+        answers = self._call_roll(f"{stall}, and cannot reach the other ranks. {advice}", 1, patience)
+        self._end(f"{stall} {self._absentees(answers)}. {advice}", 1)
 
     def _answer(self) -> dict[int, int]:
         """Answer the calls that have come, and return the answers that have."""
         answers = {}
         while heard := self._line.hear():
             rank, word = heard
-            if word != Word.CALL:
+            if word == Word.QUIT:
+                with self._ending:
+                    _exit_soon()
+                    threading.Event().wait()
+            elif word != Word.CALL:
                 answers[rank] = word
             elif self._calling:
                 self._line.tell(rank, Word.CALLING)
@@ -122,9 +131,7 @@ class Watchdog:
         backstop.start()
         self._calling = True
         deadline = time.monotonic() + patience
-        for rank in range(self._line.size):
-            if rank != self._line.rank:
-                self._line.tell(rank, Word.CALL)
+        self._tell_others(Word.CALL)
         answers: dict[int, int] = {}
         outranked = False
         while outranked or (len(answers) < self._line.size - 1 and time.monotonic() < deadline):
@@ -132,6 +139,11 @@ class Watchdog:
             outranked = any(rank < self._line.rank and word == Word.CALLING for rank, word in answers.items())
             time.sleep(_TICK_SECONDS / 10)
         return answers
+
+    def _tell_others(self, word: Word) -> None:
+        for rank in range(self._line.size):
+            if rank != self._line.rank:
+                self._line.tell(rank, word)
 
     def _absentees(self, answers: dict[int, int]) -> str:
         others = [rank for rank in range(self._line.size) if rank != self._line.rank]
@@ -149,10 +161,10 @@ class Watchdog:
                 report_failure(message, status)
                 # A launcher that is told to abort drops the output that it has not yet passed on.
                 time.sleep(0.2)
-                # MPI's own account of the abort would be a second message.
-                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-                threading.Thread(target=self._line.abort, args=(status,), daemon=True).start()
-                time.sleep(1)
+                _exit_soon()
+                # A launcher that is cut off from this host cannot end its other ranks.
+                self._tell_others(Word.QUIT)
+                self._line.abort(status)
             finally:
                 os._exit(status)
 
@@ -169,6 +181,13 @@ def startup_deadline(rank: int, stall_seconds: float) -> Iterator[None]:
     command = [sys.executable, "-I", "-S", "-c", _DEADLINE_PROGRAM, str(seconds), message]
     with subprocess.Popen(command, stdin=subprocess.PIPE) if os.name == "posix" else contextlib.nullcontext():
         yield
+
+
+def _exit_soon() -> None:
+    """Fall silent, and exit in a second unless the launcher is quicker. This works while MPI holds the GIL."""
+    # MPI's own account of the abort would be a second message.
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    faulthandler.dump_traceback_later(1, file=2, exit=True)
 
 
 def _describe(error: BaseException, rank: int) -> tuple[str, int]:

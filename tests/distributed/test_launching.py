@@ -135,6 +135,6 @@ def test_ranks_bound_to_their_own_cores_keep_them():
     half = max(1, len(cores) // 2)
     program = (
         f"import os; os.sched_setaffinity(0, {[cores[:half], cores[-half:]]}[int(os.environ['PMI_RANK'])]); "
-        "from devplace.distributed import connect; print(connect().threads, end=' ')"
+        "from devplace.distributed import connect; print(f'{connect().threads} ', end='')"
     )
     assert run_ranks(2, *PYTHON, "-c", program).out.split() == [str(half)] * 2

@@ -100,7 +100,7 @@ def test_what_is_not_finite_stops_the_run(name, clip_norm, loss, gradient, messa
 @pytest.mark.parametrize(
     ("name", "options", "hosts", "buckets", "sent"),
     [
-        ("allreduce", {}, [4], (4_000_000,), 0),
+        ("allreduce", {}, [4], (854_272, *[2**20] * 3), 0),
         ("allreduce", {}, [2, 2], (1_902_848, 2_097_152), 2_000_000),
         ("allreduce", {"compression": "fp16"}, [2, 3], (951_424, 1_048_576), 1_000_000),
         ("parameter-server", {}, [4], (*[2**20] * 3, 854_272), 8_000_000),

@@ -51,7 +51,7 @@ def main(fault, name, folder):
     with world.guard(), StopSignals() as signals:
         strategy = toy.start(world, name)
         toy.train(strategy, 3)
-        connect(stall_seconds=4 if fault in ("hang", "leave", "freeze the root") else None)
+        connect(stall_seconds=6 if fault in ("hang", "leave", "freeze the root") else None)
         strike(fault, world)
         if fault == "nan":
             strategy.gradient[:] = 0

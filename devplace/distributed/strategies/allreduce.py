@@ -61,7 +61,8 @@ class Allreduce(Strategy):
 
     def plan(self, size: int, hosts: Sequence[int]) -> Plan:
         width = 2 if self.compression == "fp16" and len(hosts) > 1 else 4
-        buckets = tuple(width * (end - start) for start, end in plan_buckets(size, min(hosts)))
+        ranges = plan_buckets(size, min(hosts), across_hosts=len(hosts) > 1)
+        buckets = tuple(width * (end - start) for start, end in ranges)
         if len(hosts) == 1:
             how = "summed in shared memory; each rank updates its slice" if hosts[0] > 1 else "nothing to exchange"
             return Plan(f"allreduce: {how}", buckets, 0)
