@@ -36,7 +36,6 @@ def command(
     if as_json:
         say_json({"same": not differences, "differences": [difference._asdict() for difference in differences]})
     else:
-        for line in differences or ["no differences"]:
-            say(str(line).replace("\n", "\\n"))
+        say("\n".join(str(difference).replace("\n", "\\n") for difference in differences) or "no differences")
     if differences and exit_code:
         raise typer.Exit(1)

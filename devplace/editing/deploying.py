@@ -112,6 +112,7 @@ def _deployed_outputs(
     if declared:
         return [blob for blob in dict.fromkeys([*declared, *chosen]) if blob in chosen or is_deployable(blob)]
     ends = [blob for blob in editor.outputs if is_deployable(blob)]
+    ends = [blob for blob in ends if training.backward.isdisjoint(flow.consumers.get(last[blob], ()))]
     trains = bool(judges or training.backward)
     return list(dict.fromkeys(chosen + [blob for blob in ends if training.is_learned(last[blob]) or not trains]))
 

@@ -1,6 +1,6 @@
 """A model under change: its operators, its init net and its declarations, and the rules that keep it valid."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -75,13 +75,16 @@ class Draft:
         written = (name for node in (*self.ops, *self.init) for name in node.outputs)
         return suggestion(blob, {*self.inputs, *written}) or " `devplace inspect` lists the blobs."
 
-    def add(self, ops: Sequence[Op], after: Node | None) -> list[Node]:
-        """Insert operators that Caffe2 would accept, and whose inputs exist."""
+    def add(self, ops: Sequence[Op], after: Node | None, written: Collection[str] = ()) -> list[Node]:
+        """Insert operators that Caffe2 would accept, and whose inputs exist. Those they replace wrote `written`."""
         nodes = self.ops.insert(ops, after)
         for node in nodes:
             if fault := form_fault(node.op):
                 raise NetError(f"cannot add {node}: {fault}.")
             self._check_reads(node)
+            for blob in set(node.outputs).difference(node.inputs, written):
+                if self.init.is_written(blob) and self.ops.reader_count(Value(blob, None)):
+                    raise NetError(f"{node} would overwrite {blob!r}, which the next run needs. Write another blob.")
         return nodes
 
     def update(self, node: Node, op: Op) -> None:

@@ -122,7 +122,7 @@ class TrainingNet:
     def _classify(self, weights: Collection[str]) -> None:
         flow = self.flow
         updated = {version.blob for position in self.backward for version in flow.writes[position]}
-        parameters = {Version(blob, 0) for blob in updated}
+        parameters = {Version(blob, 0) for blob in updated.intersection(flow.free())}
         for position in self.forward:
             op = self.ops[position]
             places = next((found for glob, found in _LAYERS.items() if fnmatchcase(op.type, glob)), slice(0))

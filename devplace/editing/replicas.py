@@ -80,12 +80,15 @@ def _own_init(model: Model, free: list[str], index: int) -> tuple[Op, ...]:
         if position is None or version.blob == blob:
             continue
         old = flow.producer.get(flow.final(blob))
-        scopes = _scope(version.blob), _scope(blob)
         for needed in flow.needed_for([version]):
-            moved = rename_blobs(ops[needed], lambda name, scopes=scopes: name.replace(*scopes))  # type: ignore[misc]
+            moved = _rescoped(ops[needed], _scope(version.blob), _scope(blob))
             ops.append(moved if old is None else replace(moved, device_option=ops[old].device_option))
     flow = Dataflow(ops)
     return tuple(ops[position] for position in flow.needed_for(map(flow.final, free)))
+
+
+def _rescoped(op: Op, old: str, new: str) -> Op:
+    return rename_blobs(op, lambda blob: blob.replace(old, new))
 
 
 def _is_copy(op: Op, flow: Dataflow, position: int) -> bool:

@@ -58,7 +58,7 @@ def remove(draft: Draft, node: Node) -> None:
             draft.ops.delete(node)
             _reroute(draft, readers, is_output, result.blob, source)
     except NetError:
-        draft.add([Op("Copy", (source.blob,), (result.blob,), device_option=node.op.device_option)], node)
+        draft.add([Op("Copy", (source.blob,), (result.blob,), device_option=node.op.device_option)], node, node.outputs)
         draft.ops.delete(node)
 
 
@@ -109,7 +109,7 @@ def _substitute_at(draft: Draft, old: list[Node], ops: Sequence[Op], place: Node
             sequence.delete(node)
     previous = sequence.before(place)
     sequence.delete(place)
-    nodes = draft.add(ops, previous)
+    nodes = draft.add(ops, previous, {blob for node in old for blob in node.outputs})
     added, source_blobs = set(nodes), {value.blob for value in sources}
     for node in nodes:
         for value in sequence.read_by(node):

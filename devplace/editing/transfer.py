@@ -75,10 +75,10 @@ def freeze(model: Model, up_to: str) -> Model:
 def _stop_gradient(editor: Editor, blob: str, readers: list[Node], frozen: set[Node]) -> None:
     for reader in readers:
         if reader not in frozen and reader.type != "StopGradient":
-            # One that works in place, or holds nets, must go on seeing the blob under its own name.
-            keeps_name = blob in reader.outputs or bool(reader.op.nested_nets)
-            stopped = blob if keeps_name else editor.fresh_name(f"{blob}_frozen")
-            editor.insert_before(reader, Op.make("StopGradient", blob, stopped))
+            try:
+                editor.insert_before(reader, Op.make("StopGradient", blob, editor.fresh_name(f"{blob}_frozen")))
+            except NetError:  # The reader overwrites the blob, and must find it under that name.
+                editor.insert_before(reader, Op.make("StopGradient", blob, blob))
 
 
 def _refuse_training_net(model: Model, verb: str) -> None:

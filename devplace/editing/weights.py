@@ -10,12 +10,12 @@ from devplace.devices import DeviceOption
 from devplace.editing.draft import Draft
 from devplace.errors import NetError
 from devplace.net import Model, Net, Op
-from devplace.net.fills import fill_ops, fill_spec, is_fill, is_random, joins_parts
+from devplace.net.fills import fill_ops, fill_spec, is_fill, is_given, is_random, joins_parts
 from devplace.tensors import Array, TensorSpec
 
 
 class Weights(Mapping[str, Array]):
-    """Each blob whose last write in the init net is a fill, as `Model.weights` has them."""
+    """Each blob whose last write in the init net is a fill, as `Model.weights` has them, or a copy of one."""
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
@@ -39,6 +39,9 @@ class Weights(Mapping[str, Array]):
         """The fill that makes a weight, or the several operators that `fill_ops` can give. Empty for other blobs."""
         init = self._draft.init
         last = init.value(name).writer
+        if last is not None and last.type == "Copy" and (source := last.producer()) and is_given(source.op):
+            # The replicas of a data-parallel net get their weights so.
+            return [replace(source.op, outputs=(name,), device_option=last.op.device_option)]
         if last is None or not (is_fill(last.op) or joins_parts(last.op)):
             return []
         parts = [value.writer.op for value in init.read_by(last) if value.writer and is_fill(value.writer.op)]

@@ -93,6 +93,12 @@ def test_side_results_stay_unless_they_need_labels():
     assert strip_training(model).net.external_outputs == ("prob", "embedding")
 
 
+def test_what_only_an_unmarked_backward_pass_reads_is_no_output():
+    forward = ("FC x w b > h", "ReduceFrontMean h > y", "L1Distance y label > d", "AveragedLoss d > loss")
+    model = model_of(*forward, "Shape h > h_dims", "ReduceFrontMeanGradient y_grad h_dims > h_grad")
+    assert strip_training(model).net.external_outputs == ("y",)
+
+
 def test_a_distance_between_two_predictions_is_a_prediction():
     model = model_of(
         "FC left w b > a",
@@ -130,6 +136,14 @@ def test_each_replica_computes_what_the_first_does():
     assert_caffe2_computes(
         [(each, {"data": inputs["gpu_0/data"]}, {"prob": expected["gpu_0/prob"]}) for each in replicas]
     )
+
+
+def test_norms_fold_in_a_replica_whose_weights_are_copies():
+    model, inputs, expected = recorded("data_parallel")
+    folded = fold_batch_norm(strip_training(model))
+    assert not any(each.type == "SpatialBN" for each in folded.net.ops)
+    batches = dict.fromkeys(("gpu_0/data", "gpu_1/data"), inputs["gpu_0/data"])
+    assert_caffe2_computes([(folded, batches, dict.fromkeys(("gpu_0/prob", "gpu_1/prob"), expected["gpu_0/prob"]))])
 
 
 def test_a_replica_of_a_training_net_learns_from_its_own_batch():

@@ -275,6 +275,7 @@ REFUSED = {
     "would overwrite the output": lambda e: e.append(op("Exp x > p")),
     "overwrites 'h' before": lambda e: e.insert_after("x", op("Exp c > h")),
     "would overwrite 'v'": lambda e: e.insert_before(e["y"], op("Exp h > v")),
+    "the next run needs": lambda e: e.append(op("Exp p > w")),
     "does not read": lambda e: e.insert_before(e["p"], op("Exp x > z")),
     "takes 3 inputs": lambda e: e.append(op("FC h v > z")),
     "cannot write its output": lambda e: e.insert_after("y", op("Softmax y > y")),

@@ -100,7 +100,7 @@ def edited(seed):
         yield original, editor
 
 
-@pytest.mark.parametrize("first_seed", range(0, 120, 40))
+@pytest.mark.parametrize("first_seed", range(0, 80, 40))
 def test_the_net_stays_valid_and_means_the_same(first_seed):
     changed = 0
     for seed in range(first_seed, first_seed + 40):

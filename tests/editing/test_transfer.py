@@ -79,6 +79,14 @@ def test_freezing_stops_every_way_into_the_trunk():
     assert freeze(frozen, "top") == frozen
 
 
+def test_training_changes_nothing_before_the_frozen_blob(digits, tmp_path):
+    untuned = freeze(new_head(digits, 10), "relu1")
+    devplace.Trainer(untuned, SAMPLE_NETS / "digits/test.npz", steps=2, tuning=False).fit(tmp_path)
+    tuned = devplace.load(tmp_path).weights
+    changed = {name for name, array in untuned.weights.items() if not np.array_equal(array, tuned[name])}
+    assert changed == {f"{layer}_{part}" for layer in ("conv2", "fc3", "logits") for part in "wb"}
+
+
 def test_a_frozen_net_computes_the_same_in_caffe2(digits):
     results = run_all_in_caffe2([(freeze(digits, blob), INPUTS, ["prob"]) for blob in ("conv2", "fc3", "prob")])
     for result in results:
