@@ -14,7 +14,7 @@ from devplace.errors import ConversionError
 from devplace.export import export, infer_signature, input_names
 from devplace.export.outputs import find_outputs
 from devplace.export.signature import InputSpecs, make_plan
-from devplace.net import Model
+from devplace.net import Model, Op, fills
 from devplace.net.readers import reader_outputs
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, TensorSpec
@@ -98,7 +98,7 @@ class Caffe2Source:
         return Forward(export(self._model, inputs, outputs, training=True).model, self._weights())
 
     def save(self, folder: Path, weights: Mapping[str, Array], inputs: Mapping[str, TensorSpec]) -> None:
-        deployed = strip_training(self._model.with_weights(weights))
+        deployed = strip_training(_without_random_fills(self._model.with_weights(weights)))
         fed = {name: inputs[name] for name in Dataflow(deployed.net.ops).free() if name in inputs}
         samples = {name: TensorSpec(dtype, (1, *(shape or ())[1:])) for name, (dtype, shape) in fed.items()}
         kept = {name: spec for name, spec in deployed.value_info.items() if name in input_names(deployed)}
@@ -119,6 +119,18 @@ class Caffe2Source:
             weights = updated.union(*statistics)
         fixed = (op.inputs[1:] for op in ops if op.type == "AffineChannel" and not op.args.get("is_learnable"))
         return weights.difference(*fixed)
+
+
+def _without_random_fills(model: Model) -> Model:
+    """The rest was trained beside the values that these gave, and a later run of the init net would draw others."""
+    ops: list[Op] = []
+    for position, op in enumerate(model.init.ops):
+        if fills.is_fill(op) and fills.is_random(op):
+            given = fills.fill_ops(op.outputs[0], model.filled(position))
+            ops += (replace(each, device_option=op.device_option) for each in given)
+        else:
+            ops.append(op)
+    return replace(model, init=replace(model.init, ops=tuple(ops)))
 
 
 def _flattens_to(stored: TensorSpec, wanted: TensorSpec) -> bool:

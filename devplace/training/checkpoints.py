@@ -11,6 +11,7 @@ import numpy as np
 
 from devplace.errors import FileError
 from devplace.files import atomic_write
+from devplace.net.array_files import parse_npy
 from devplace.tensors import Array
 
 FORMAT, VERSION = "devplace checkpoint", 1
@@ -81,5 +82,10 @@ def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
     # We never compress, and so a small file cannot unpack to a huge one.
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("it is compressed")
-    with archive.open(member) as file:
-        return np.lib.format.read_array(file, allow_pickle=False)
+    try:
+        array = parse_npy(archive.read(member), member.filename)
+    except FileError as error:
+        raise ValueError(f"{member.filename} is not a whole array") from error
+    if array.dtype.kind not in "biuf":
+        raise ValueError(f"{member.filename} does not hold numbers")
+    return array

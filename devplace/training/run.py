@@ -18,7 +18,7 @@ from devplace.tensors import Array
 from devplace.training.backward import Backward
 from devplace.training.dropout import Masks
 from devplace.training.evaluation import Evaluator
-from devplace.training.folder import CHECKPOINT, RunFolder
+from devplace.training.folder import CHECKPOINT, RunFolder, check_folder
 from devplace.training.job import Job
 from devplace.training.journal import Journal
 from devplace.training.loader import Loader
@@ -31,9 +31,17 @@ from devplace.training.updates import Updates
 
 
 def train(
-    job: Job, communicator: Communicator, path: Path, resume: bool, report: Callable[[Progress], object] | None
+    job: Job,
+    communicator: Communicator,
+    path: Path,
+    report: Callable[[Progress], object] | None,
+    *,
+    resume: bool,
+    overwrite: bool,
 ) -> Result:
     """Collective. Nothing in the folder changes until all that can be checked has been."""
+    if communicator.rank == 0:
+        check_folder(path, job.task.source.files, resume=resume, overwrite=overwrite)
     run = _Run(job, communicator, path)
     with RunFolder(path) if communicator.rank == 0 else contextlib.nullcontext() as folder:
         earlier_seconds = run.restore(folder, resume)

@@ -11,7 +11,6 @@ from devplace.devices import Device, Generator, current_device
 from devplace.distributed import Communicator, connect, create_strategy, must_launch, spawn
 from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
 from devplace.files import PathLike
-from devplace.training.folder import check_folder
 from devplace.training.optimizers import OPTIMIZERS, Optimizer
 from devplace.training.reports import Progress, Result
 from devplace.training.settings import Settings
@@ -90,9 +89,7 @@ class Trainer:
                 from devplace.training.run import train
 
                 job = self._job(communicator.size)
-            if communicator.rank == 0:
-                check_folder(folder, job.task.source.files, resume=resume, overwrite=overwrite)
-            return train(job, communicator, folder, resume, progress)
+            return train(job, communicator, folder, progress, resume=resume, overwrite=overwrite)
 
     @contextlib.contextmanager
     def _as_rank(self) -> Iterator[Communicator]:
