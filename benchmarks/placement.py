@@ -32,6 +32,7 @@ def rows(settings: Settings, small: int = SMALL) -> Iterator[Row]:
     models = {"small": residual_net(small), "large": residual_net(small * GROWTH)}
     for work, minimize_copies in (("Place", False), ("Place, with the least copying,", True)):
         run = partial(place, device="cuda:0", fallback=["Softsign"], minimize_copies=minimize_copies)
+        run(residual_net(5))  # Reads the kernel tables and imports the solver.
         contenders = {size: partial(seconds, partial(run, model)) for size, model in models.items()}
         times = interleave(contenders, settings.repeats)
         peer = f"{GROWTH} times the time of {small:,}"
