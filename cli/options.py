@@ -34,6 +34,14 @@ FallbackOption = Annotated[
 RulesOption = Annotated[
     list[Path] | None, typer.Option("--rules", metavar="FILE", help="Conversion rules for your own operators.")
 ]
+Int8Option = Annotated[
+    str,
+    typer.Option(
+        "--int8",
+        metavar="exact|qdq",
+        help="Int8 operators bit for bit as in Caffe2, or as QuantizeLinear and DequantizeLinear, which may drift.",
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 InputSpecs = dict[str, tuple[str | None, tuple[int | str | None, ...]]]

@@ -2,12 +2,14 @@
 
 from devplace.export.context import OpContext, Quantized
 from devplace.export.exporter import Export, blob_specs, export, to_onnx
+from devplace.export.inputs import InputSpecs
 from devplace.export.operators import load_builtin_rules
 from devplace.export.rules import rule
 from devplace.export.signature import Signature, infer_signature, input_names
 
 __all__ = [
     "Export",
+    "InputSpecs",
     "OpContext",
     "Quantized",
     "Signature",

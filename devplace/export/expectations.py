@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from devplace.net import Net, Op
-from devplace.net.versions import effects, nested_net
+from devplace.net.versions import do_bindings, effects, nested_net
 from devplace.tensors import Dim
 
 Shape = tuple[Dim, ...]
@@ -36,7 +36,7 @@ _NOTHING = Expectation()
 _FLOATS = Expectation("float32")
 _PER_SAMPLE = Expectation("int32", (BATCH,), is_data=True)
 _INDICES = Expectation("int64", (None,), is_data=True)
-_IMAGE_INFO = Expectation("float32", (BATCH, 3), is_data=True)
+IMAGE_INFO = Expectation("float32", (BATCH, 3), is_data=True)
 
 
 def expectations(
@@ -61,14 +61,8 @@ def expectations(
 
 
 def _nested(op: Op, weights: WeightShapes, after: Mapping[str, Expectation]) -> dict[str, Expectation]:
-    outer_names = (*op.inputs[:-1], *op.outputs[:-1])
     if op.type == "Do":
-        places = op.args.get("outer_blobs_idx", [])
-        bound = {
-            i: outer_names[p]
-            for i, p in zip(op.args.get("inner_blobs", []), places, strict=False)
-            if p in range(len(outer_names))
-        }
+        bound = do_bindings(op)
         inner_weights = {inner: weights[outer] for inner, outer in bound.items() if outer in weights}
         found = expectations((nested_net(op, "net") or Net()).ops, inner_weights)
         return {bound[inner]: expectation for inner, expectation in found.items() if inner in bound}
@@ -257,7 +251,7 @@ def _cell(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expect
 @_reads("GenerateProposals GenerateProposalsCPP")
 def _proposals(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     anchors, box = weights.get(op.inputs[3], (0, 0))
-    return [_image(op, anchors or None), _image(op, anchors * box or None), _IMAGE_INFO]
+    return [_image(op, anchors or None), _image(op, anchors * box or None), IMAGE_INFO]
 
 
 @_reads("RoIAlign RoIPool RoIPoolF RoIAlignRotated")
@@ -268,7 +262,7 @@ def _regions(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Exp
 
 @_reads("BBoxTransform")
 def _box_transform(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
-    return [*[Expectation("float32", (None, None), is_data=True)] * 2, _IMAGE_INFO]
+    return [*[Expectation("float32", (None, None), is_data=True)] * 2, IMAGE_INFO]
 
 
 @_reads("BoxWithNMSLimit")

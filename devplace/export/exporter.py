@@ -11,9 +11,9 @@ from devplace.devices import Device
 from devplace.errors import ConversionError, DevplaceWarning, GraphError, NetError, UsageError
 from devplace.export.context import Absent, Blob, Options, Quantized, Workspace
 from devplace.export.converter import Converter, tensor_of
-from devplace.export.rules import Rule
-from devplace.export.signature import InputSpecs, Plan, make_plan
-from devplace.export.table import read_table
+from devplace.export.inputs import InputSpecs
+from devplace.export.signature import Plan, make_plan
+from devplace.export.table import read_tables
 from devplace.files import PathLike
 from devplace.graph import Builder, Value, files
 from devplace.graph.peepholes import sink_transposes
@@ -73,7 +73,7 @@ def export(
         raise UsageError(f"there is no int8 mode {int8!r}. Choose one of: {', '.join(INT8_MODES)}.")
     plan = make_plan(model, inputs, outputs)
     g = Builder(model.net.name or "main", rewrites=[sink_transposes])
-    converter = Converter(g, Options(int8, training), _user_rules(rules), pins=_is_placed(model))
+    converter = Converter(g, Options(int8, training), read_tables(rules), pins=_is_placed(model))
     converter.problems += plan.problems
     workspace = _starting_workspace(g, converter, model, plan, training)
     given = {position: {blob: workspace[blob] for blob in blobs} for position, blobs in plan.fed_at.items()}
@@ -101,7 +101,7 @@ def blob_specs(
     """The type and shape of each version of each blob of the net, as far as they can be found."""
     plan = make_plan(model, inputs, whole_net=True)
     g = Builder()
-    converter = Converter(g, Options(), _user_rules(rules), pins=False)
+    converter = Converter(g, Options(), read_tables(rules), pins=False)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DevplaceWarning)
         workspace = _starting_workspace(g, converter, model, plan, training=False)
@@ -148,13 +148,3 @@ def _weight(g: Builder, model: Model, position: int) -> Blob:
 def _is_placed(model: Model) -> bool:
     options = {model.net.device_option, *(op.device_option for op in model.net.walk())}
     return any(Device.from_option(option).kind != "cpu" for option in options)
-
-
-def _user_rules(paths: Iterable[PathLike]) -> dict[str, Rule]:
-    rules: dict[str, Rule] = {}
-    for path in [paths] if isinstance(paths, str) else paths:
-        table = read_table(path)
-        if repeated := rules.keys() & table.keys():
-            raise UsageError(f"{path} has a row for {min(repeated)!r}, as an earlier rule file does. Keep one.")
-        rules.update(table)
-    return rules

@@ -1,25 +1,17 @@
 """A model's true inputs and outputs, found behind dummy fills and messy declarations."""
 
-import math
-import shlex
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import DTypeLike
-
-from devplace.errors import ConversionError, DevplaceWarning, NetError, UsageError, suggestion
-from devplace.export.expectations import BATCH, Expectation, Shape, expectations
+from devplace.errors import ConversionError, NetError, suggestion
+from devplace.export.expectations import Expectation, expectations
+from devplace.export.inputs import InputSpecs, find_dummies, input_spec, layer_weights, weight_shapes
 from devplace.export.outputs import find_outputs
 from devplace.net import Model, Net, Op, fills
 from devplace.net.readers import READER_OPS
 from devplace.net.versions import Dataflow, effects
-from devplace.tensors import Dim, TensorSpec
-
-InputSpecs = Mapping[str, tuple[DTypeLike | None, Sequence[Dim] | None]]
-"""Each input's (dtype, shape). Either may be None, to be inferred."""
+from devplace.tensors import TensorSpec
 
 _MOST_UNKNOWN_INPUTS = 8
 
@@ -88,17 +80,20 @@ def make_plan(
     untouched = (blob for blob in chosen if flow.final(blob).number == 0)
     free = list(dict.fromkeys([*flow.free(needed), *untouched, *(b for b in kept if b in filled or b in inputs)]))
 
-    shapes = {blob: shape for blob in free if blob in filled and (shape := _fill_shape(filled[blob])) is not None}
+    shapes = weight_shapes(model)
     expected = expectations([plan.net.ops[p] for p in needed if p not in plan.fed_at], shapes)
     unfilled = [*fed, *(blob for blob in free if blob not in filled)]
-    dummies = _dummies(model, {blob: filled[blob] for blob in shapes}, expected, inputs, has_input=bool(unfilled))
-    names = [blob for blob in (*fed, *free) if blob in dummies or blob in unfilled]
-    missing = [name for name in names if name not in inputs]
-    plan.weights = [blob for blob in free if blob in filled and blob not in inputs and blob not in names]
-    lacking = _lacking_weights(model, plan, missing, expected, has_weights=bool(filled))
-    for name in dict.fromkeys([*inputs, *names]):
-        spec = None if name in lacking else _spec(model, plan, name, inputs, expected, dummies.get(name), whole_net)
-        if spec is None:
+    fillers = {blob: filled[blob] for blob in free if blob in shapes and fills.is_fill(filled[blob])}
+    dummies = find_dummies(fillers, expected, model.value_info, inputs, has_input=bool(unfilled))
+    names = [blob for blob in (*fed, *free) if blob in dummies or blob not in filled or blob in fed]
+    plan.weights = [blob for blob in free if blob not in inputs and blob not in names]
+    lacking = _lacking_weights(model, plan, [name for name in names if name not in inputs], expected, bool(filled))
+    plan.unknown_inputs += lacking
+    for name in dict.fromkeys(name for name in (*inputs, *names) if name not in lacking):
+        sample = model.value_info.get(name, dummies.get(name))
+        spec = input_spec(name, inputs, expected.get(name, Expectation()), sample, plan.inputs.values(), whole_net)
+        if isinstance(spec, str):
+            plan.problems.append(spec)
             plan.unknown_inputs.append(name)
         else:
             plan.inputs[name] = spec
@@ -143,50 +138,11 @@ def _unfuse_unused_losses(plan: Plan) -> None:
     plan.net = replace(plan.net, ops=tuple(ops))
 
 
-def _fill_shape(op: Op) -> tuple[int, ...] | None:
-    shape = op.args.get("shape", []) if fills.is_fill(op) else None
-    return tuple(shape) if isinstance(shape, list) and all(isinstance(size, int) for size in shape) else None
-
-
-def _dummies(
-    model: Model,
-    fillers: Mapping[str, Op],
-    expected: Mapping[str, Expectation],
-    given: Collection[str],
-    has_input: bool,
-) -> dict[str, tuple[int, ...]]:
-    """The inputs that the init net fills only so that they exist, with the shapes that it gives them."""
-    certain, likely = {}, {}
-    for blob, op in fillers.items():
-        shape, expectation = _fill_shape(op) or (), expected.get(blob, Expectation())
-        if blob in model.value_info:
-            certain[blob] = shape
-        elif expectation.is_data and math.prod(shape) <= 1 and not _fits(shape, expectation.shape):
-            certain[blob] = ()
-        elif expectation.is_data:
-            likely[blob] = shape
-    if has_input or any(expected.get(blob, Expectation()).shape != (BATCH, 3) for blob in certain):
-        return certain
-    if not given:
-        return certain | likely
-    for blob in likely.keys() - set(given):
-        message = f"{blob!r} looks like an input, but keeps its value from the init net. To feed it, pass --input."
-        warnings.warn(message, DevplaceWarning, stacklevel=2)
-    return certain
-
-
-def _fits(shape: tuple[int, ...], expected: Shape | None) -> bool:
-    if expected is None or len(shape) != len(expected):
-        return False
-    return all(size == wanted or not isinstance(wanted, int) for size, wanted in zip(shape, expected, strict=True))
-
-
 def _lacking_weights(
     model: Model, plan: Plan, missing: Sequence[str], expected: Mapping[str, Expectation], has_weights: bool
-) -> set[str]:
+) -> list[str]:
     """Blobs that are surely weights, or too many to be inputs, mean that the init net is absent or another net's."""
-    layers = ("Conv", "ConvTranspose", "FC", "SpatialBN", "AffineChannel", "InstanceNorm", "Int8Conv", "Int8FC")
-    slots = {blob for op in plan.net.walk() if op.type in layers for blob in op.inputs[1:]}
+    slots = layer_weights(plan.net)
     unknown = [name for name in missing if name not in model.value_info and name not in expected]
     lacking = unknown if len(unknown) > _MOST_UNKNOWN_INPUTS else [name for name in unknown if name in slots]
     if lacking:
@@ -199,71 +155,4 @@ def _lacking_weights(
         plan.problems.append(
             f"{model.source or 'the net'} needs the weights {listed}. {remedy}, or feed them with --input."
         )
-    return set(lacking)
-
-
-def _spec(
-    model: Model,
-    plan: Plan,
-    name: str,
-    inputs: InputSpecs,
-    expected: Mapping[str, Expectation],
-    dummy: tuple[int, ...] | None,
-    guess: bool,
-) -> TensorSpec | None:
-    dtype, shape = _given(name, inputs.get(name, (None, None)))
-    expectation, declared = expected.get(name, Expectation()), model.value_info.get(name)
-    if shape is None:
-        sample = declared.shape if declared is not None else dummy or None
-        shape = _freed(sample, expectation) if sample is not None else expectation.shape
-        # Two images need not have one size.
-        taken = {size for spec in plan.inputs.values() for size in spec.shape or ()} - {BATCH, "T"}
-        shape = shape and tuple(None if isinstance(size, str) and size in taken else size for size in shape)
-    if dtype is None and declared is not None:
-        dtype = declared.dtype
-    elif dtype is None and (expectation.dtype or guess or name in inputs):
-        dtype = np.dtype(expectation.dtype or np.float32)
-    if dtype is not None and shape is not None:
-        return TensorSpec(dtype, shape)
-    sizes = "SHAPE" if shape is None else "x".join("?" if size is None else str(size) for size in shape)
-    example = shlex.quote(f"{name}:{sizes}:{dtype or 'DTYPE'}")
-    lacks = " and ".join(what for what, part in (("dtype", dtype), ("shape", shape)) if part is None)
-    hints = ["SHAPE such as Nx16"] * (shape is None) + ["DTYPE such as float32 or uint8"] * (dtype is None)
-    plan.problems.append(
-        f"the net does not tell the {lacks} of its input {name!r}. "
-        f"Pass --input {example}, with a {' and a '.join(hints)}."
-    )
-    return None
-
-
-def _given(
-    name: str, spec: tuple[DTypeLike | None, Sequence[Dim] | None]
-) -> tuple[np.dtype[np.generic] | None, Shape | None]:
-    try:
-        dtype, shape = spec
-        checked = None if dtype is None else np.dtype(dtype)
-        sizes = None if shape is None else tuple(int(size) if isinstance(size, np.integer) else size for size in shape)
-        is_valid = all(
-            size is None or (size >= 0 if isinstance(size, int) else size.strip("?")) for size in sizes or ()
-        )
-        if is_valid and not isinstance(shape, str) and (checked is None or checked.kind in "biuf"):
-            return checked, sizes
-    except (TypeError, ValueError, AttributeError):
-        pass
-    raise UsageError(
-        f"cannot read {spec!r} for the input {name!r}. Give a numeric dtype and a shape: ('float32', ('N', 3))."
-    )
-
-
-def _freed(sample: Shape, expectation: Expectation) -> Shape:
-    """The shape of one sample input, with its batch and image sizes left free."""
-    template = expectation.shape
-    if template is None or len(template) != len(sample):
-        is_channels_last = len(sample) == 4 and sample[3] in (1, 3, 4) and sample[1] not in (1, 3, 4)
-        image = (BATCH, "H", "W", None) if is_channels_last else (BATCH, None, "H", "W")
-        # Where the image is flattened at once, the weights fix its size.
-        template = image if len(sample) == 4 and template is None else (BATCH, *[None] * len(sample))
-    is_list = template == (None,)
-    return tuple(
-        free if isinstance(free, str) or is_list else size for size, free in zip(sample, template, strict=False)
-    )
+    return lacking

@@ -1,7 +1,8 @@
 """Rule files: conversions that are plain renames, as rows of JSON."""
 
 import json
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,8 +36,14 @@ class _FaultyRowError(Exception):
     pass
 
 
-def read_table(path: PathLike) -> dict[str, Rule]:
-    return parse_table(read_text(path), str(path))
+def read_tables(paths: Iterable[PathLike]) -> dict[str, Rule]:
+    rules: dict[str, Rule] = {}
+    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+        table = parse_table(read_text(path), str(path))
+        if repeated := rules.keys() & table.keys():
+            raise FileError(f"{path} has a row for {min(repeated)!r}, as an earlier rule file does. Keep one.")
+        rules.update(table)
+    return rules
 
 
 def parse_table(text: str, name: str, *, is_builtin: bool = False) -> dict[str, Rule]:

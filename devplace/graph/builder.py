@@ -226,18 +226,17 @@ class Builder:
     def output(self, name: str, value: Value) -> Value:
         """Add an output. It has exactly this name, unless an input, a parameter or another output has it."""
         is_main = self._graph is self.model.graph
-        producer = value.ir.producer()
+        producer, rank = value.ir.producer(), value.usual_rank
         if value.ir.name != name or not is_main or value.ir.is_graph_output() or producer is None:
             is_free = producer is not None and producer.graph is self._graph and not value.ir.is_graph_output()
             if not is_free:
                 with self.annotated({} if producer is None else {**producer.metadata_props, **self._annotations}):
                     [value] = self.node("Identity", [value], [], [TensorSpec(value.dtype, value.known_shape)])
-            holder = self._value_names.holders.get(name)
             if is_main:
-                self._name(value.ir, name, exactly=holder is None or not _is_interface(holder, self.model.graph))
+                self._name(value.ir, self._output_name(name), exactly=True)
         if is_main and value.known_shape is None:
             # ONNX demands a rank of every output, and ONNX Runtime only warns when it turns out to be another.
-            value.ir.shape = ir.Shape([None])
+            value.ir.shape = ir.Shape([None] * rank)
         self._graph.outputs.append(value.ir)
         return value
 
@@ -335,6 +334,11 @@ class Builder:
 
     def _symbolic(self, dims: Sequence[Dim]) -> tuple[int | str, ...]:
         return tuple(f"{UNNAMED}{next(self._symbols)}" if dim is None else dim for dim in dims)
+
+    def _output_name(self, wanted: str) -> str:
+        holders, graph = self._value_names.holders, self.model.graph
+        names = (f"{wanted}_{count}" if count else wanted for count in itertools.count())
+        return next(name for name in names if name not in holders or not _is_interface(holders[name], graph))
 
     def _name(self, value: ir.Value, name: str, *, exactly: bool = False, is_label: bool = True) -> None:
         holder = self._value_names.holders.get(name, value)

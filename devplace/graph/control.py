@@ -28,7 +28,10 @@ def branch(
             results.append([g.output("", value) for value in build()])
         graphs.append(ir.AttrGraph(name, graph))
     specs = [TensorSpec(_same_type(a, b), _common(a.known_shape, b.known_shape)) for a, b in zip(*results, strict=True)]
-    return g.node("If", [condition], graphs, specs) if specs else []
+    merged = g.node("If", [condition], graphs, specs) if specs else []
+    for value, *paths in zip(merged, *results, strict=True):
+        value.usual_rank = max(len(path.known_shape or ()) or path.usual_rank for path in paths)
+    return merged
 
 
 def loop(

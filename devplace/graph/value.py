@@ -34,6 +34,8 @@ class Value:
     constant: Array | None = field(default=None, repr=False)
     elements: tuple[Dim, ...] | None = field(default=None, repr=False)
     """The content of a vector or scalar of sizes, as far as it is known."""
+    usual_rank: int = field(default=1, repr=False)
+    """Where the rank is unknown, the one to declare if this becomes an output."""
 
     __array_ufunc__ = None  # So that `array + value` comes to `__radd__`.
 

@@ -77,6 +77,12 @@ def effects(op: Op) -> Effects:
     """What `op` reads and writes, with what its nested nets do and it does not declare."""
     if op.type in ("If", "While"):
         return _shared_workspace_effects(op)
+    if op.type == "Do" and (net := nested_net(op, "net")):
+        # Bound blobs are shared both ways, whichever side declares them.
+        outer, inner = do_bindings(op), net_effects(net)
+        reads, writes, may_keep = ([outer[blob] for blob in blobs if blob in outer] for blobs in inner)
+        unwritten = (blob for blob in op.outputs[:-1] if blob not in writes)
+        return Effects(_extend(op.inputs, reads), _extend(op.outputs, writes), (*may_keep, *unwritten))
     if op.type == "RecurrentNetwork" and (step := nested_net(op, "step_net")):
         # A step writes in a workspace of its own, but sees the blobs outside.
         private = {*op.args.get("link_internal", []), op.args.get("timestep", "timestep")}
@@ -109,6 +115,15 @@ def _shared_workspace_effects(op: Op) -> Effects:
     writes = _extend(op.outputs, first.writes + second.writes)
     may_keep = tuple(blob for blob in dict.fromkeys(writes) if blob not in always)
     return Effects(_extend(op.inputs, first.reads + second_reads), writes, may_keep)
+
+
+def do_bindings(op: Op) -> dict[str, str]:
+    """The outer blob that each name in a Do's net stands for. Its last input and output are its workspace."""
+    outer = dict(enumerate((*op.inputs[:-1], *op.outputs[:-1])))
+    names, places = op.args.get("inner_blobs"), op.args.get("outer_blobs_idx")
+    if not isinstance(names, list) or not isinstance(places, list):
+        return {}
+    return {name: outer[place] for name, place in zip(names, places, strict=False) if place in outer}
 
 
 def nested_net(op: Op, name: str) -> Net | None:

@@ -9,7 +9,7 @@ import numpy as np
 from devplace.data import conform
 from devplace.errors import ConversionError, DataError, DevplaceWarning, RunError, suggestion
 from devplace.export import Export
-from devplace.export.signature import InputSpecs
+from devplace.export.inputs import InputSpecs
 from devplace.net import Model, Op
 from devplace.net.versions import Dataflow
 from devplace.runtime.sessions import open_session

@@ -5,8 +5,10 @@ With no options it regenerates the cases that the tests hold.
 
 import argparse
 import base64
+import contextlib
 import gzip
 import importlib
+import io
 import json
 import multiprocessing
 import pkgutil
@@ -66,7 +68,8 @@ def record(op_type, generate, count, seed):
     for attempt in range(count * ATTEMPTS_PER_CASE):
         case = generate(cases.Draw([seed, attempt, zlib.crc32(f"{op_type} {generate.__name__}".encode())]), op_type)
         try:
-            outputs = run(case)
+            with contextlib.redirect_stdout(io.StringIO()):
+                outputs = run(case)
         except RuntimeError as error:
             refusal = str(error)[:300]
             continue

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channels_first, in_own_order, per_channel
+from devplace.export.operators.layout import channels_first, in_own_order
 from devplace.export.operators.windows import LegacyPad, Window, read_window, resolve_padding, spatial_argument
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
@@ -35,17 +35,11 @@ def convolve_transposed(op: OpContext, x: Value, w: Value, b: Value | None, grou
     axes = len(window.kernel)
     pads = window.pads if window.legacy == LegacyPad.NONE else [0] * 2 * axes
     _check_weights(op, x, w, b, window, w.dim(0), w.dim(1) * group)
-    # The extra rows first cancel the tail pad. ONNX takes fewer than a stride of the rest.
-    extra = [adj - tail for adj, tail in zip(spatial_argument(op, "adj") or [0] * axes, pads[axes:], strict=True)]
-    added = [max(rows, 0) for rows in extra]
-    pads = pads[:axes] + [max(-rows, 0) for rows in extra]
+    extra = spatial_argument(op, "adj") or [0] * axes
+    if any(not 0 <= rows < stride for rows, stride in zip(extra, window.strides, strict=True)):
+        raise op.error("its 'adj' must be below its stride, or Caffe2 reads beyond its buffers. Correct the net.")
     attributes = replace(window, pads=pads, dilations=[1] * axes, legacy=LegacyPad.NONE).attributes
-    if all(rows < stride for rows, stride in zip(added, window.strides, strict=True)):
-        return op.g.op(
-            "ConvTranspose", x, w, b, group=group, output_padding=added if any(added) else None, **attributes
-        )
-    y = op.g.op("Pad", op.g.op("ConvTranspose", x, w, group=group, **attributes), [0] * (x.rank + 2) + added)
-    return y if b is None else y + per_channel(b, y, 1)
+    return op.g.op("ConvTranspose", x, w, b, group=group, output_padding=extra if any(extra) else None, **attributes)
 
 
 def _check_weights(

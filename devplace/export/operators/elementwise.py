@@ -34,8 +34,10 @@ def aligned(op: OpContext, a: Value, b: Value) -> Value:
         if axis != -1 or axis_name:
             raise op.error("it has an axis, but not broadcast=1. Add that argument.")
         return b
+    if b.rank > a.rank:
+        return b.reshape([])
     if all(size == 1 for size in b.shape):
-        return b.reshape([]) if b.rank > a.rank else b
+        return b
     if axis == -1 and axis_name:
         axis = order.index(axis_name)
     start = a.rank - b.rank if axis == -1 else axis

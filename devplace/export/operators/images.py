@@ -4,7 +4,7 @@ import numpy as np
 
 from devplace.export.context import OpContext
 from devplace.export.operators.layout import channel_axis, channels_first, in_own_order
-from devplace.export.operators.windows import spatial_argument
+from devplace.export.operators.windows import WINDOW_ARGUMENTS, spatial_argument
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -61,7 +61,7 @@ def upsample_bilinear(
     return op.g.refine(y, [*x.shape[:2], None, None])
 
 
-@rule("PadImage", ignores=["kernel", "stride", "dilation"])
+@rule("PadImage", ignores=[*WINDOW_ARGUMENTS, "group"])
 def pad_image(op: OpContext, x: Value, *, mode: str = "constant", value: float = 0.0, legacy_pad: int = 0) -> Value:
     if legacy_pad or mode not in ("constant", "reflect", "edge"):
         raise op.error("it takes explicit pads, and the mode constant, reflect or edge. Correct the net.")

@@ -26,7 +26,7 @@ def label_cross_entropy(op: OpContext, probabilities: Value, labels: Value) -> V
     return -op.g.op("Log", op.g.op("Max", chosen, SMALLEST_PROBABILITY))
 
 
-@rule("SoftmaxWithLoss", ignores=["only_loss"])
+@rule("SoftmaxWithLoss", ignores=["only_loss", "order"])
 def softmax_with_loss(
     op: OpContext,
     x: Value,

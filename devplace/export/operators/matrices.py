@@ -32,6 +32,10 @@ def matrix_product(
 
 @rule("BatchMatMul", ignores=["broadcast", "use_scratch"])
 def batched_product(op: OpContext, a: Value, b: Value, *, trans_a: bool = False, trans_b: bool = False) -> Value:
+    if trans_a and a.rank > 1 and b.rank == 1 and a.shape[-1] != a.shape[-2]:
+        raise op.error(
+            "with trans_a and a vector, Caffe2 is right only for square matrices. Fix the sizes with --input."
+        )
     a = a.move_axis(-1, -2) if trans_a and a.rank > 1 else a
     b = b.move_axis(-1, -2) if trans_b and b.rank > 1 else b
     return (a @ b).with_rank(1)

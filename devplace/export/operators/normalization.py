@@ -51,7 +51,7 @@ def instance_norm(op: OpContext, x: Value, scale: Value, bias: Value, *, epsilon
     return in_own_order(op, y), mean, _inverse_deviation(variance, epsilon)
 
 
-@rule("GroupNorm")
+@rule("GroupNorm", ignores=["is_test"])
 def group_norm(
     op: OpContext, x: Value, scale: Value, bias: Value, *, group: int = 32, epsilon: float = 1e-5
 ) -> Sequence[Value]:

@@ -6,29 +6,33 @@ import numpy as np
 
 from devplace.export.context import OpContext
 from devplace.export.operators.layout import channels_first, in_own_order
-from devplace.export.operators.windows import read_window, resolve_padding
+from devplace.export.operators.windows import PAD_ARGUMENTS, WINDOW_ARGUMENTS, read_window, resolve_padding
 from devplace.export.rules import rule
 from devplace.graph import Value
 
 _RANKS = ("", "1D", "2D", "3D")
-_WINDOW_ARGUMENTS = ("kernel", "kernels", "kernel_h", "kernel_w", "stride", "strides", "stride_h", "stride_w")
-_PAD_ARGUMENTS = ("pad", "pads", "pad_t", "pad_l", "pad_b", "pad_r", "legacy_pad", "dilation", "dilations")
 
 
-@rule(*(f"MaxPool{rank}" for rank in _RANKS))
+@rule(*(f"MaxPool{rank}" for rank in _RANKS), ignores=["group"])
 def max_pool(op: OpContext, x: Value) -> Value:
     return in_own_order(op, pool(op, channels_first(op, x), "Max"))
 
 
-@rule(*(f"AveragePool{rank}" for rank in _RANKS))
+@rule(*(f"AveragePool{rank}" for rank in _RANKS), ignores=["group"])
 def average_pool(op: OpContext, x: Value, *, count_include_pad: bool = False) -> Value:
     return in_own_order(op, pool(op, channels_first(op, x), "Average", count_include_pad))
 
 
+def is_global(op: OpContext) -> bool:
+    """Whether the operator pools whole images, which leaves its window arguments without effect."""
+    if whole := op.arg("global_pooling", bool, False):
+        op.handled.update(WINDOW_ARGUMENTS, PAD_ARGUMENTS)
+    return whole
+
+
 def pool(op: OpContext, x: Value, kind: str, count_pads: bool = False) -> Value:
     """The operator's `Max` or `Average` pooling of channels-first `x`."""
-    if op.arg("global_pooling", bool, False):
-        op.handled.update(_WINDOW_ARGUMENTS, _PAD_ARGUMENTS)
+    if is_global(op):
         return op.g.op(f"Global{kind}Pool", x)
     x, window = resolve_padding(op, x, read_window(op, x))
     if max(window.dilations) > 1:

@@ -26,10 +26,11 @@ def reduce_end(op: OpContext, x: Value, lengths: Value | None = None, *, num_red
     g, [axis] = op.g, axes
     lengths = lengths.reshape([size for index, size in enumerate(x.dims) if index != axis])
     positions = g.range(x.dim(axis), lengths.dtype).with_rank(x.rank - axis)
+    # Caffe2 starts from the first element even where the length is 0.
+    is_inside = positions < g.op("Max", lengths, 1).unsqueeze(axis)
     if how == "Max":
-        # Caffe2 starts from the first element even where the length is 0.
-        return g.where(positions < g.op("Max", lengths, 1).unsqueeze(axis), x, -np.inf).reduce("Max", axes)
-    total = g.where(positions < lengths.unsqueeze(axis), x, 0).sum(axes)
+        return g.where(is_inside, x, -np.inf).reduce("Max", axes)
+    total = g.where(is_inside, x, 0).sum(axes)
     return total / lengths.cast(x.dtype) if how == "Mean" else total
 
 

@@ -7,6 +7,9 @@ from typing import Any
 from devplace.export.context import OpContext
 from devplace.graph import Size, Value
 
+WINDOW_ARGUMENTS = [f"{name}{form}" for name in ("kernel", "stride", "dilation") for form in ("", "s", "_h", "_w")]
+PAD_ARGUMENTS = ["pad", "pads", "pad_t", "pad_l", "pad_b", "pad_r", "legacy_pad"]
+
 
 class LegacyPad(enum.IntEnum):
     NONE = 0
@@ -51,6 +54,8 @@ def spatial_argument(op: OpContext, name: str, sides: str = "hw") -> list[int]:
 
 
 def read_window(op: OpContext, x: Value) -> Window:
+    if op.arg("global_pooling", bool, False):
+        raise op.error("global_pooling is for pools. Give it a kernel size instead.")
     axes = x.rank - 2
     kernel = spatial_argument(op, "kernel")
     window = Window(

@@ -82,7 +82,7 @@ def batched_product(draw, op_type):
     batch, (rows, inner, columns), trans_a, trans_b = draw.shape(0, 2, 3), draw.ints(3, 1, 3), draw.flag(), draw.flag()
     a = batch + ([inner, rows] if trans_a else [rows, inner])
     b = batch[draw.int(0, 1) :] + ([columns, inner] if trans_b else [inner, columns])
-    inputs = [draw.floats(draw.pick(shape, shape, shape, [inner])) for shape in (a, b)]
+    inputs = [draw.floats(draw.pick(a, a, [inner])), draw.floats(b if trans_a else draw.pick(b, [inner]))]
     return single(op_type, inputs, trans_a=trans_a, trans_b=trans_b, broadcast=1)
 
 

@@ -53,15 +53,16 @@ def transposed(draw, op_type):
     group, inputs, outputs = draw.ints(3, 1, 2)
     x, w = draw.floats([2, inputs * group, *draw.ints(2, 3, 4)]), draw.floats([inputs * group, outputs, *kernel])
     tensors = [in_order(args["order"], x), in_order(args["order"], w)] + [draw.floats([outputs * group])] * draw.flag()
-    return single(op_type, tensors, group=group, **args, **spell(draw, "adj", per_axis(draw, 2, 0, 2)))
+    stride = min(np.min(value) for name, value in args.items() if name.startswith("stride"))
+    return single(op_type, tensors, group=group, **args, **spell(draw, "adj", per_axis(draw, 2, 0, stride - 1)))
 
 
 @cases(*(f"{kind}Pool{rank}" for kind in ("Max", "Average") for rank in ("", "1D", "2D", "3D")))
 def pool(draw, op_type):
     axes = spatial_axes(draw, op_type)
     kernel, args = window(draw, axes, (1, 2, 3, 3))
-    if args["legacy_pad"] == 3 and "Average" in op_type:
-        # A stride beyond the kernel would average windows that hold nothing.
+    if args["legacy_pad"] == 3 and ("Average" in op_type or max(kernel) == 1):
+        # A stride beyond the kernel gives windows that hold nothing, for which Caffe2's results are arbitrary.
         args = {name: value for name, value in args.items() if "stride" not in name}
         args["strides"] = [draw.int(1, size) for size in kernel]
     if draw.int(0, 7) == 0:

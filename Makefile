@@ -1,0 +1,51 @@
+# Each target builds the environment that it needs. Nothing is installed outside this folder.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+.PHONY: demo test lint bench caffe2 torch constraints
+
+demo: $(VENV)/installed
+	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
+
+test: $(VENV)/installed
+	$(BIN)/pytest -n auto --dist loadfile
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# For example: make bench NETS=path/to/public/nets ONLY="conversion training"
+bench: $(VENV)/installed
+	$(BIN)/python -m benchmarks $(if $(NETS),--nets $(NETS)) $(ONLY)
+
+$(BIN)/uv:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+
+$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
+		--editable '.[test,lint]'
+	touch $@
+
+# Real Caffe2, the reference for tools, some tests and benchmarks. It needs Python 3.8.
+CAFFE2_BASE ?= 3.8
+caffe2: .venv-caffe2/installed
+.venv-caffe2/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(CAFFE2_BASE) .venv-caffe2
+	$(BIN)/uv pip install --quiet --python .venv-caffe2/bin/python \
+		torch==1.10.2 'protobuf<3.21' 'numpy<1.20' future six onnx==1.8.1 lmdb
+	touch $@
+
+# PyTorch, the peer of the training benchmarks.
+torch: .venv-torch/installed
+.venv-torch/installed:
+	$(PYTHON) -m venv .venv-torch
+	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy onnx onnxscript
+	touch $@
+
+constraints: | $(BIN)/uv
+	echo uv | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \
+		--extra test --extra lint --extra webgpu pyproject.toml - --output-file constraints.txt

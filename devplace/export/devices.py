@@ -1,0 +1,35 @@
+"""Exporting for a device."""
+
+from collections.abc import Iterable, Sequence
+
+from devplace.devices import Device
+from devplace.export.exporter import Export, export
+from devplace.export.inputs import InputSpecs
+from devplace.export.signature import infer_signature
+from devplace.files import PathLike
+from devplace.graph.pins import pin_nodes
+from devplace.net import Model
+from devplace.placement import place
+
+_CAFFE2_TARGETS = ("cpu", "cuda", "hip", "ideep")
+
+
+def export_for(
+    model: Model,
+    device: str | Device | None,
+    fallback: Iterable[str],
+    inputs: InputSpecs,
+    outputs: Sequence[str],
+    *,
+    int8: str,
+    rules: Iterable[PathLike],
+) -> Export:
+    """Place the net and export it; for a device that Caffe2 cannot name, export it and pin the nodes."""
+    if device is not None and Device.parse(device).kind in _CAFFE2_TARGETS:
+        inputs = infer_signature(model, inputs, outputs).inputs
+        placed = place(model, device, fallback, inputs=inputs, outputs=outputs)
+        return export(placed, inputs, outputs, int8=int8, rules=rules)
+    exported = export(model, inputs, outputs, int8=int8, rules=rules)
+    if device is not None:
+        pin_nodes(exported.model, device, fallback)
+    return exported

@@ -1,0 +1,132 @@
+"""RecurrentNetwork: any step net, run as a Loop over the first axis of its first input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from devplace.export.context import Blob, OpContext, Workspace
+from devplace.export.converter import read_blob
+from devplace.export.operators.control import required_net
+from devplace.export.rules import rule
+from devplace.graph import Size, Value, loop
+from devplace.net.versions import net_effects
+
+_FOR_THE_BACKWARD_PASS = (
+    "backward_link_external",
+    "backward_link_internal",
+    "backward_link_offset",
+    "backward_step_net",
+    "outputs_with_grads",
+    "param",
+    "param_grads",
+    "recompute_blobs_on_backward",
+)
+
+
+class _Link(NamedTuple):
+    """At step t, the blob `internal` is rows t + offset to before t + offset + window of `external`."""
+
+    internal: str
+    external: str
+    offset: int
+    window: int
+
+
+@rule(
+    "RecurrentNetwork",
+    ignores=[*_FOR_THE_BACKWARD_PASS, "enable_rnn_executor", "rnn_executor.num_threads", "rnn_executor_debug"],
+    nested=True,
+)
+def recurrent_network(
+    op: OpContext,
+    *,
+    recurrent_states: Sequence[str] = (),
+    initial_recurrent_state_ids: Sequence[int] = (),
+    timestep: str = "timestep",
+) -> Workspace:
+    g, step_net, links = op.g, required_net(op, "step_net"), _links(op)
+    sequence = _tensor(op, op.workspace, op.source.inputs[0])
+    initial = {
+        state: _initial_rows(_tensor(op, op.workspace, op.source.inputs[position]), sequence.dim(1))
+        for state, position in zip(recurrent_states, initial_recurrent_state_ids, strict=True)
+    }
+    # A state starts with some rows, usually one. Each step sees that many, and writes the next.
+    lengths = {state: op.known(rows.dim(0), f"the first size of {state!r}'s start") for state, rows in initial.items()}
+    step = net_effects(step_net)
+    writers = _writing_links(op, links, lengths, step.writes)
+    if shared := [blob for blob in step.reads if blob in step.writes and blob not in (link.internal for link in links)]:
+        raise op.error(f"its step net changes {shared[0]!r}, which lives outside it. Make that a recurrent state.")
+
+    def one_step(index: Value, recent: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        now, history = index.unsqueeze(0), dict(zip(initial, recent, strict=True))
+        linked: dict[str, Blob] = {timestep: now.cast(np.int32)}
+        for link in links:
+            if link.external not in history:
+                linked[link.internal] = _rows(_tensor(op, op.workspace, link.external), now + link.offset, link.window)
+            elif link.offset + link.window <= lengths[link.external]:
+                linked[link.internal] = _rows(history[link.external], link.offset, link.window)
+        after = op.run(step_net, {**op.workspace, **linked}, list(writers.values()))
+        rows = [_tensor(op, after, writers[state]).reshape(old.dims[1:]) for state, old in history.items()]
+        return None, [_shifted(old, row) for old, row in zip(recent, rows, strict=True)], rows
+
+    results = loop(g, one_step, list(initial.values()), count=sequence.dim(0))
+    last, stacked = (
+        dict(zip(initial, part, strict=True)) for part in (results[: len(initial)], results[len(initial) :])
+    )
+    aliases = zip(op.args("alias_src", str), op.args("alias_dst", str), op.args("alias_offset", int), strict=True)
+    written = {}
+    for source, target, offset in aliases:
+        if source not in initial:
+            written[target] = _tensor(op, op.workspace, source).slice(0, offset)
+        elif offset in (lengths[source], -lengths[source]):
+            written[target] = (stacked if offset > 0 else last)[source]
+        else:
+            written[target] = g.concat([initial[source], stacked[source]]).slice(0, offset)
+    return written
+
+
+def _links(op: OpContext) -> list[_Link]:
+    offsets = op.args("link_offset", int)
+    columns = op.args("link_internal", str), op.args("link_external", str), offsets
+    return [_Link(*row) for row in zip(*columns, op.args("link_window", int, [1] * len(offsets)), strict=True)]
+
+
+def _writing_links(
+    op: OpContext, links: Sequence[_Link], lengths: Mapping[str, int], writes: Sequence[str]
+) -> dict[str, str]:
+    """For each state, the blob of the step net that is its next row."""
+    writers = {}
+    for state, length in lengths.items():
+        written = [link for link in links if link.external == state and link.internal in writes]
+        if [(link.offset, link.window) for link in written] != [(length, 1)]:
+            raise op.error(f"its step net must write the next row of {state!r}, and no other. Correct its links.")
+        writers[state] = written[0].internal
+    return writers
+
+
+def _tensor(op: OpContext, workspace: Workspace, name: str) -> Value:
+    blob = read_blob(replace(op, workspace=workspace), name)
+    if not isinstance(blob, Value):
+        raise op.error(f"{name!r} is an Int8 tensor. Put an Int8Dequantize before it.")
+    return blob
+
+
+def _initial_rows(start: Value, batch: Size) -> Value:
+    if start.rank == 1:
+        return start.expand([1, batch, start.dim(0)])
+    return start.unsqueeze(0) if start.rank == 2 else start
+
+
+def _rows(x: Value, first: Size, count: int) -> Value:
+    if x.shape[0] == count and isinstance(first, int):
+        return x
+    return x.g.refine(x.slice(0, first, first + count), [count, *x.shape[1:]])
+
+
+def _shifted(recent: Value, row: Value) -> Value:
+    newest = row.unsqueeze(0)
+    return recent.g.refine(
+        newest if recent.shape[0] == 1 else recent.g.concat([recent.slice(0, 1), newest]), recent.shape
+    )

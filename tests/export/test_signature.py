@@ -1,0 +1,128 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from devplace import DevplaceError, DevplaceWarning, Op
+from devplace.export import infer_signature
+from devplace.tensors import TensorSpec
+from tests.support.small_models import blank, model_of
+
+CONV = Op.make("Conv", ["data", "w"], "conv", kernel=3)
+IMAGE = {"data": "float32[N, 3, H, W]"}
+
+
+def inputs_of(model, *args):
+    return {name: str(spec) for name, spec in infer_signature(model, *args).inputs.items()}
+
+
+@pytest.mark.parametrize(
+    "dummy",
+    [
+        [],
+        [blank("data", 1)],
+        [Op.make("GivenTensorFill", [], "data", shape=[1, 1], values=[0.0])],
+        [blank("data", 8, 3, 32, 32)],
+        [Op.make("GaussianFill", [], "data", shape=[8, 3, 32, 32])],
+    ],
+)
+def test_the_input_is_found_behind_any_dummy(dummy):
+    assert inputs_of(model_of(CONV, w=(4, 3, 3, 3), init=dummy)) == IMAGE
+
+
+def test_expectations_pass_through_preprocessing_and_layouts():
+    model = model_of(
+        Op.make("Sub", ["raw", "mean"], "centred", broadcast=1),
+        Op.make("NHWC2NCHW", "centred", "data"),
+        CONV.with_args(group=2),
+        w=(4, 3, 3, 3),
+        init=[blank("raw", 1), blank("mean", 1)],
+    )
+    assert inputs_of(model) == {"raw": "float32[N, H, W, 6]"}
+
+
+def test_a_constant_in_a_place_for_data_stays_a_weight_beside_a_true_input():
+    model = model_of(
+        Op.make("FC", ["first_state", "w", "b"], "state"),
+        Op.make("FC", ["x", "w", "b"], "y"),
+        Op.make("Mul", ["factor", "y"], "scaled"),
+        Op.make("Add", ["scaled", "state"], "sum"),
+        Op.make("FC", ["sum", "w", "b"], "z"),
+        w=(4, 4),
+        b=(4,),
+        init=[blank("first_state", 1, 4), blank("factor", 1)],
+    )
+    assert inputs_of(model) == {"x": "float32[N, 4]"}
+
+
+def test_a_sample_image_size_in_the_init_net_is_an_input():
+    model = model_of(
+        Op.make("BBoxTransform", ["rois", "deltas", "im_info"], "boxes", weights=[1.0] * 4),
+        im_info=np.array([[320, 427, 1]], np.float32),
+    )
+    assert inputs_of(model)["im_info"] == "float32[N, 3]"
+    with pytest.warns(DevplaceWarning, match="'im_info' looks like an input"):
+        assert "im_info" not in inputs_of(model, {"rois": ("float32", (None, 5))})
+
+
+def test_value_info_gives_type_rank_and_channels_but_no_batch_or_image_size():
+    model = model_of(Op.make("Cast", "raw", "data", to=1), Op.make("MaxPool", "data", "pool", kernel=2))
+    with pytest.raises(DevplaceError, match=r"dtype of its input 'raw'. Pass --input 'raw:Nx\?xHxW:DTYPE'"):
+        infer_signature(model)
+    described = replace(model, value_info={"raw": TensorSpec(np.dtype("uint8"), (1, 3, 224, 224))})
+    assert inputs_of(described) == {"raw": "uint8[N, 3, H, W]"}
+
+
+def test_weights_that_the_net_derives_still_tell_the_input():
+    model = model_of(
+        Op.make("HalfToFloat", "half", "w"), CONV, full=(4, 3, 3, 3), init=[Op.make("FloatToHalf", "full", "half")]
+    )
+    assert inputs_of(model) == IMAGE
+
+
+def test_a_blob_inside_the_net_can_be_an_input():
+    model = model_of(CONV, Op.make("Relu", "conv", "conv"), Op.make("Sqr", "conv", "y"), w=(4, 3, 3, 3))
+    assert inputs_of(model, {"conv": ("float32", ("N", 4))}) == {"conv": "float32[N, 4]"}
+
+
+def test_a_training_net_gives_its_prediction_from_what_its_reader_wrote():
+    model = model_of(
+        Op.make("TensorProtosDBInput", "reader", ["data", "label"], batch_size=8),
+        Op.make("FC", ["data", "w", "b"], "logits"),
+        Op.make("SoftmaxWithLoss", ["logits", "label"], ["prob", "loss"]),
+        Op.make("Accuracy", ["prob", "label"], "accuracy"),
+        Op.make("ConstantFill", "loss", "loss_autogen_grad", value=1.0),
+        Op.make("SoftmaxWithLossGradient", ["logits", "label", "prob", "loss_autogen_grad"], "logits_grad"),
+        w=(2, 5),
+        b=(2,),
+        init=[Op.make("CreateDB", [], "reader", db="/no/such/place")],
+    )
+    assert (inputs_of(model), infer_signature(model).outputs) == ({"data": "float32[N, 5]"}, ["prob"])
+    assert inputs_of(model, None, ["loss"]) == {"data": "float32[N, 5]", "label": "int32[N]"}
+
+
+def test_undeclared_outputs_are_the_results_that_nothing_reads():
+    model = model_of(
+        CONV,
+        Op.make("Concat", ["conv", "conv"], ["both", "sizes"]),
+        Op.make("Tanh", "conv", "other"),
+        Op.make("Print", "other", []),
+        w=(4, 3, 3, 3),
+    )
+    assert infer_signature(model).outputs == ["both", "other"]
+
+
+@pytest.mark.parametrize(
+    ("weights", "arguments", "words"),
+    [
+        ({}, (), "needs the weights 'w'. Pass its init net with --init"),
+        ({"v": (1,)}, (), "weights of another net"),
+        ({"w": (4, 3, 3, 3)}, ({"dta": ("float32", (1,))},), "Did you mean 'data'"),
+        ({"w": (4, 3, 3, 3)}, (None, ["con"]), "Did you mean 'conv'"),
+        ({"w": (4, 3, 3, 3)}, ({"data": ("float32", (-1, 3))},), "cannot read"),
+        ({"w": (4, 3, 3, 3)}, ({"data": (1, 3, 8, 8)},), "cannot read"),
+    ],
+)
+def test_mistakes_are_named(weights, arguments, words):
+    with pytest.raises(DevplaceError, match=words):
+        infer_signature(model_of(CONV, **weights), *arguments)
