@@ -91,7 +91,7 @@ def _host_side(tensors: list[_Tensor]) -> set[Hashable]:
     """The smallest set of operators on the host's side of a minimum cut."""
     import networkx
 
-    # Operators that share no tensor do not affect each other, and many small cuts keep the time linear.
+    # Operators that share no tensor do not affect each other, and many small cuts are faster than a large one.
     regions: networkx.utils.UnionFind[Hashable] = networkx.utils.UnionFind()
     for tensor in tensors:
         regions.union(*tensor.ends - {_HOST, _DEVICE})
