@@ -40,7 +40,7 @@ def parse_binary_net(content: Buffer, what: str, large_bytes: int = _LARGE_BYTES
     reader.count(len(op_fields))
     ops = tuple(_read_op(content, field, reader, large_bytes) for field in op_fields)
     rest = b"".join(content[field.start : field.end] for field in found if not _is_message(field, NET_OP))
-    return replace(reader.net(NetDef.FromString(rest)), ops=ops)
+    return replace(reader.net(reader.parse(NetDef, rest)), ops=ops)
 
 
 def _is_message(field: Field, number: int) -> bool:
@@ -54,7 +54,7 @@ def _release(content: Buffer, field: Field) -> None:
 
 def _read_op(content: Buffer, op_field: Field, reader: MessageReader, large_bytes: int) -> Op:
     if op_field.end - op_field.body < large_bytes:
-        return reader.op(OperatorDef.FromString(content[op_field.body : op_field.end]))
+        return reader.op(reader.parse(OperatorDef, content[op_field.body : op_field.end]))
     kept: list[bytes] = []
     views: list[Array | None] = []
     for field in wire.fields(content, op_field.body, op_field.end):
@@ -66,7 +66,7 @@ def _read_op(content: Buffer, op_field: Field, reader: MessageReader, large_byte
         if is_argument:
             views.append(cut.floats if cut else None)
     _release(content, op_field)
-    op = reader.op(OperatorDef.FromString(b"".join(kept)))
+    op = reader.op(reader.parse(OperatorDef, b"".join(kept)))
     pairs = zip(op.arguments, views, strict=True)
     return replace(op, arguments=tuple(old if view is None else replace(old, floats=view) for old, view in pairs))
 

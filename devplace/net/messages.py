@@ -3,10 +3,12 @@
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 from devplace.devices.option import DeviceOption
 from devplace.errors import FileError, NetError
 from devplace.net import limits, wire
+from devplace.net.counting import holds_too_many, is_too_deep
 from devplace.net.ops import Argument, Net, Op
 from devplace.net.schema import ARG_FLOATS, Message
 from devplace.tensors import Array
@@ -54,6 +56,16 @@ class MessageReader:
     def __init__(self, what: str) -> None:
         self._what = what
         self._parts = 0
+
+    def parse(self, message_class: Any, content: bytes) -> Message:
+        if holds_too_many(content, message_class.DESCRIPTOR):
+            raise too_many_parts(self._what)
+        try:
+            return message_class.FromString(content)
+        except DecodeError:
+            if is_too_deep(content, message_class.DESCRIPTOR):
+                raise too_deep(self._what) from None
+            raise
 
     def net(self, message: Message, depth: int = 0) -> Net:
         if depth > limits.MAX_NESTING:

@@ -54,8 +54,6 @@ def _parse_binary(content: Buffer, path: Path) -> Net:
             raise _not_a_net(content, path) from error
         raise FileError(f"{path} is truncated: {error}. Download or export it again.") from error
     except (wire.WireError, DecodeError) as error:
-        if "depth" in str(error).lower():
-            raise too_deep(str(path)) from error
         raise _not_a_net(content, path) from error
     if not net.ops and any(map(_is_foreign, wire.fields(net.other_fields))):
         raise _not_a_net(content, path)

@@ -1,11 +1,9 @@
 """Caffe2's protobuf messages, in a private pool so that real Caffe2 can be imported beside devplace."""
 
-from pathlib import Path
+from importlib.resources import files
 from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-
-from devplace import schemas
 
 Message = Any
 """An instance of one of these classes. They are made at run time, so their fields have no static types."""
@@ -14,8 +12,8 @@ NET_OP, OP_ARG, ARG_FLOATS, ARG_INTS = 2, 5, 5, 6
 """The numbers of the fields on the way to the weights."""
 
 _pool = descriptor_pool.DescriptorPool()
-_files = descriptor_pb2.FileDescriptorSet.FromString(Path(schemas.__file__).with_name("caffe2.desc").read_bytes())
-_pool.AddSerializedFile(_files.file[0].SerializeToString())
+_compiled = descriptor_pb2.FileDescriptorSet.FromString(files("devplace.schemas").joinpath("caffe2.desc").read_bytes())
+_pool.AddSerializedFile(_compiled.file[0].SerializeToString())
 
 
 def _message_class(name: str) -> Any:

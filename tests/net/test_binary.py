@@ -131,3 +131,16 @@ def test_a_value_that_no_file_can_hold(tmp_path):
     with pytest.raises(NetError, match="cannot hold i="):
         replace(model, init=Net((Op.make("X", (), "y", big=2**70),))).save(tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+def test_a_flood_of_messages_deep_inside_is_refused_unparsed(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_PARTS", 100)
+    lists = b"\x30\x81\x01" * 5000 + field(7, b"\x5a\x00") * 5000 + TAGGED + field(7, bytes(200))
+
+    def net(tensors):
+        inner = field(2, field(4, b"X") + field(5, lists + field(11, b"") * tensors))
+        return written(tmp_path / "net", field(2, field(4, b"If") + field(5, field(8, inner))))
+
+    assert len(load(net(150)).net.ops[0].nested_nets[0].ops[0].arguments[0].strings) == 5001
+    with pytest.raises(FileError, match="which is the limit"):
+        load(net(250))
