@@ -103,6 +103,12 @@ def test_ties_share_the_gradient_in_a_model_from_elsewhere(op_type, attributes):
     assert dx.ravel().tolist() == [0.5, 0, 0.5]
 
 
+def test_a_table_in_half_precision():
+    proto = model_of([node("Gather", "x rows", "y")], {"x": (np.float16, [3]), "rows": (np.int64, [3])}, "y")
+    [dx] = gradients(proto, ["x"], np.float16([1, 2, 4]), x=np.float16([0, 0, 0]), rows=np.int64([2, 0, 2]))
+    assert (dx.dtype, dx.tolist()) == (np.float16, [2, 0, 5])
+
+
 def test_kinks_give_no_nan():
     x = np.float32([[0, 0, 0], [0, 2, 3]])
     for made, constants, expected in (

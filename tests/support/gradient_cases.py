@@ -128,6 +128,7 @@ SHAPES = [
     case("Expand", x(2, 1), Fed([3, 2, 4]), fixed=[1]),
     case("Tile", x(2, 3), [2, 3]),
     case("Tile", x(2, 3), Fed([1, 2]), fixed=[1]),
+    case("Tile", x(2), Fed([3]), fixed=[1]),
     case("Range", Real((), 0.1, 0.2), 2.0, Real((), 0.5, 0.55)),
     case("Concat", x(2, 1), x(2, 3), x(2, 2), axis=-1),
     case("Split", x(2, 6), [1, 3, 2], axis=1, outputs=3, differentiated=1),

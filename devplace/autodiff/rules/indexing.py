@@ -99,4 +99,6 @@ def _overwrites(reduction: str) -> bool:
 
 def _scatter_add(zeros: Value, indices: Value, updates: Value, axis: int) -> Value:
     """Not by ScatterND, whose threads in ONNX Runtime do not wait for each other where an index repeats."""
-    return zeros.g.op("ScatterElements", zeros, indices, updates, axis=axis, reduction="add")
+    wide = np.promote_types(zeros.dtype, np.float32)  # ONNX Runtime cannot add in half precision here.
+    total = zeros.g.op("ScatterElements", zeros.cast(wide), indices, updates.cast(wide), axis=axis, reduction="add")
+    return total.cast(zeros.dtype)

@@ -26,7 +26,7 @@ def expand(step: Step, x: Value, shape: Value) -> Gradients:
 @rule("Tile")
 def tile(step: Step, x: Value, repeats: Value) -> Gradients:
     dims = [size for axis in range(x.rank) for size in (_element(repeats, axis), x.dim(axis))]
-    return [step.dy.reshape(dims).sum(range(0, 2 * x.rank, 2))]
+    return [step.g.op("Reshape", step.dy, step.g.sizes(dims), allowzero=1).sum(range(0, 2 * x.rank, 2))]
 
 
 @rule("Range")
@@ -110,8 +110,10 @@ def _length(vector: Value, otherwise: int) -> int:
 def _clamped_index(x: Value, axis: int, index: Size) -> Size:
     """Where a slice that starts at `index` really starts."""
     size = x.dim(axis)
-    if isinstance(index, int) and (index == 0 or isinstance(size, int)):
-        return index and slice(index, None).indices(size)[0]  # type: ignore[arg-type]
+    if index == 0:
+        return 0
+    if isinstance(index, int) and isinstance(size, int):
+        return slice(index, None).indices(size)[0]
     g = x.g
     given, limit = g.sizes([index]), g.sizes([size])
     return g.op("Min", g.op("Max", g.where(given < 0, given + limit, given), 0), limit)
