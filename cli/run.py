@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from devplace.errors import UsageError
+
 from . import data_options, options
 from .console import note, say, say_json, say_table
 from .profiling import ProfileOption, profiled, say_totals
@@ -79,12 +81,11 @@ def command(
     """
     from devplace.distributed import must_launch, spawn
     from devplace.files import read_text
+    from devplace.net.loading import model_files
 
-    read = [net, init, data, classes, *(rules or ())]
-    beside = [path for folder in (net, init) if folder and folder.is_dir() for path in _model_files(folder)]
-    options.refuse_overwriting([out, profile], [*read, *beside])
+    options.refuse_overwriting([out, profile], [*model_files(net, init), data, classes, *(rules or ())])
     if out and profile and out.resolve() == profile.resolve():
-        raise typer.BadParameter(f"-o and --profile both name {out}. Give two files.")
+        raise UsageError(f"-o and --profile both name {out}. Give two files.")
     names = [line.strip() for line in read_text(classes).splitlines()] if classes else []
     model = {"init": init, "inputs": options.parse_inputs(inputs), "outputs": outputs, "rules": rules or ()}
     images = data_options.image_options(image_size, channel_order, mean, scale, image_resize)
@@ -116,7 +117,7 @@ def perform(job: Job) -> dict[str, Any] | None:
     ):
         device = device_for_rank(job.device, communicator.local_rank)
         with Executor(job.net, device, threads=threads, spin=is_alone, **job.executor) as executor:
-            feed = open_feed(executor.variants, job.data, job.batch_size, lambda needed: _images(job, needed))
+            feed = open_feed(executor.variants, job.data, job.batch_size, job.images)
             if feed.remark and is_root:
                 note(feed.remark)
             first: Mapping[str, Array] = {}
@@ -144,20 +145,6 @@ def perform(job: Job) -> dict[str, Any] | None:
         "placement": assignment.to_json(),
         "profile": totals,
     }
-
-
-def _model_files(folder: Path) -> list[Path]:
-    stems = ("predict_net", "init_net", "model", "model_init", "value_info")
-    return [path for path in folder.glob("*") if path.stem.lower() in stems]
-
-
-def _images(job: Job, needed: bool) -> "ImageOptions":
-    from devplace.net import load
-    from devplace.runtime.sources import is_onnx_file
-
-    if not needed or is_onnx_file(job.net):
-        return job.images
-    return job.images.completed_by(load(job.net, job.executor["init"]).net)
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import Any, Generic, TypeVar, overload
 
 from devplace import tracing
 from devplace.devices.futures import AwaitableFuture
@@ -27,17 +27,33 @@ def same_shape(item: object) -> Hashable:
     return getattr(item, "dtype", None), getattr(item, "shape", None)
 
 
-class _Request(NamedTuple):
-    item: Any
-    future: Future[Any]
-    size: int
-    due: float
+# The item, its future, its size and when it is due. A named tuple would take a tenth of a small call's time.
+_Request = tuple[Any, Future[Any], int, float]
 
 
 @dataclass(slots=True)
 class _Group:
     requests: deque[_Request] = field(default_factory=deque)
     size: int = 0
+
+    @property
+    def due(self) -> float:
+        return self.requests[0][3]
+
+    def take(self, limit: int) -> list[_Request]:
+        """The first requests, up to this size in all, and at least one."""
+        taken: list[_Request] = []
+        total = 0
+        for request in self.requests:
+            _, _, size, _ = request
+            if taken and total + size > limit:
+                break
+            taken.append(request)
+            total += size
+        for _ in taken:
+            self.requests.popleft()
+        self.size -= total
+        return taken
 
 
 class Batcher(Generic[Item, Result]):
@@ -67,7 +83,7 @@ class Batcher(Generic[Item, Result]):
         self._function, self._key, self._size = function, key, size
         self._max_batch, self._max_delay, self._max_pending = max_batch, max_delay, max_pending
         self._groups: dict[Hashable, _Group] = {}
-        self._pending = 0
+        self._room = max_pending
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._has_room = threading.Condition(self._lock)
@@ -76,28 +92,33 @@ class Batcher(Generic[Item, Result]):
         self._attribute = ""
 
     def __call__(self, item: Item) -> AwaitableFuture[Result]:
-        future: AwaitableFuture[Result] = AwaitableFuture()
         try:
             key, size = self._key(item), 1 if self._size is None else self._size(item)
             hash(key)
         except Exception as error:
-            future.set_exception(error)
-            return future
+            return AwaitableFuture.failed(error)
+        return self.add(item, key, size)
+
+    def add(self, item: Item, key: Hashable, size: int) -> AwaitableFuture[Result]:
+        """The same as a call, for a caller that knows the item's key and size."""
+        future: AwaitableFuture[Result] = AwaitableFuture()
         with self._lock:
             # A future's callback runs on the worker, which must not wait for itself.
-            while self._is_full() and not self._closed and threading.current_thread() is not self._worker:
+            while self._room <= 0 and not self._closed and threading.current_thread() is not self._worker:
                 self._has_room.wait()
             if self._closed:
                 raise UsageError("the batcher is closed, and takes no more calls. Make a new one.")
+            is_first = not self._groups
             if (group := self._groups.get(key)) is None:
                 group = self._groups[key] = _Group()
-            group.requests.append(_Request(item, future, size, time.monotonic() + self._max_delay))
+            group.requests.append((item, future, size, time.monotonic() + self._max_delay))
             group.size += size
-            self._pending += 1
+            self._room -= 1
             if self._worker is None:
-                self._worker = threading.Thread(target=self._serve, name="batcher", daemon=False)
-                self._worker.start()
-            elif self._pending == 1 or group.size >= self._max_batch or self._is_full():
+                worker = threading.Thread(target=self._serve, name="batcher", daemon=False)
+                worker.start()
+                self._worker = worker
+            elif is_first or group.size - size < self._max_batch <= group.size or self._room <= 0:
                 self._has_work.notify()
         return future
 
@@ -128,14 +149,11 @@ class Batcher(Generic[Item, Result]):
         kept: Batcher[Item, Result] = vars(instance).setdefault(self._attribute, own)
         return kept
 
-    def _is_full(self) -> bool:
-        return self._pending >= self._max_pending
-
     def _serve(self) -> None:
         while (batch := self._next_batch()) is not None:
-            if batch := [request for request in batch if request.future.set_running_or_notify_cancel()]:
-                self._answer(batch)
-            del batch
+            if calls := [(item, future) for item, future, _, _ in batch if future.set_running_or_notify_cancel()]:
+                self._answer(calls)
+            del batch, calls
 
     def _next_batch(self) -> list[_Request] | None:
         with self._lock:
@@ -146,9 +164,9 @@ class Batcher(Generic[Item, Result]):
                     self._worker = None
                     return None
                 # The longest wait goes first, or a busy shape would starve a rare one.
-                oldest, group = min(self._groups.items(), key=lambda pair: pair[1].requests[0].due)
-                delay = group.requests[0].due - time.monotonic()
-                if delay <= 0 or self._closed or self._is_full():
+                oldest, group = min(self._groups.items(), key=lambda pair: pair[1].due)
+                delay = group.due - time.monotonic()
+                if delay <= 0 or self._closed or self._room <= 0:
                     return self._take(oldest)
                 for key, group in self._groups.items():
                     if group.size >= self._max_batch:
@@ -157,31 +175,27 @@ class Batcher(Generic[Item, Result]):
 
     def _take(self, key: Hashable) -> list[_Request]:
         group = self._groups[key]
-        batch = [group.requests.popleft()]
-        size = batch[0].size
-        while group.requests and size + group.requests[0].size <= self._max_batch:
-            batch.append(group.requests.popleft())
-            size += batch[-1].size
-        group.size -= size
+        batch = group.take(self._max_batch)
         if not group.requests:
             del self._groups[key]
-        self._pending -= len(batch)
+        self._room += len(batch)
         self._has_room.notify(len(batch))
         return batch
 
-    def _answer(self, batch: list[_Request]) -> None:
+    def _answer(self, batch: list[tuple[Item, Future[Result]]]) -> None:
         try:
             with tracing.span("batch", calls=len(batch)):
-                results = list(self._function([request.item for request in batch]))
+                results = list(self._function([item for item, _ in batch]))
             if len(results) != len(batch):
                 raise UsageError(f"the function gave {len(results)} results for {len(batch)} items. Give one for each.")
         except BaseException as error:
             if len(batch) == 1:
-                batch[0].future.set_exception(error)
+                ((_, future),) = batch
+                future.set_exception(error)
                 return
         else:
-            for request, result in zip(batch, results, strict=True):
-                request.future.set_result(result)
+            for (_, future), result in zip(batch, results, strict=True):
+                future.set_result(result)
             return
         # Outside the handler, so that no caller's error is chained to another's.
         self._answer(batch[: len(batch) // 2])

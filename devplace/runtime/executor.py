@@ -2,10 +2,8 @@
 
 import concurrent.futures
 import os
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
 from devplace.devices import CPU, Device, Stream, current_device, current_stream
@@ -30,14 +28,8 @@ if TYPE_CHECKING:
     from devplace.net import Model
 
 Results = dict[str, Any]
-
-
-class _Call(NamedTuple):
-    program: Program
-    workspace: Workspace
-    feeds: Mapping[str, Any]
-    out: Mapping[str, Tensor] | None
-    keep_on_device: bool
+_Call = tuple[Program, Workspace, Mapping[str, Any], Mapping[str, Tensor] | None, bool]
+"""A program, and the arguments of its `run`."""
 
 
 class Executor:
@@ -68,13 +60,8 @@ class Executor:
         max_pending: int = batching.MAX_PENDING,
     ) -> None:
         self.device = providers.require(device or current_device() or CPU)
-
-        def rows(call: _Call) -> int:
-            return max_batch if _group(call) is None else call.workspace.rows
-
-        self._batcher = batching.Batcher(
-            _answer, max_batch=max_batch, max_delay=max_delay, max_pending=max_pending, key=_group, size=rows
-        )
+        self._batcher = batching.Batcher(_answer, max_batch=max_batch, max_delay=max_delay, max_pending=max_pending)
+        self._max_batch = max_batch
         memory = SHARED_CACHE if cache is True else cache or None
         disk = (DiskCache() if is_enabled() else None) if disk_cache is True else disk_cache or None
         self._loader = Loader(source_of(model, init), _texts(fallback), memory, disk)
@@ -133,11 +120,14 @@ class Executor:
         try:
             program, workspace, feeds = variants.admit(inputs, None)
         except DevplaceError as error:
-            future = AwaitableFuture()
-            future.set_exception(error)
-            return future
-        feeds = {name: x.copy() if isinstance(x, np.ndarray) else x for name, x in feeds.items()}
-        return self._batcher(_Call(program, workspace, feeds, out, keep_on_device))
+            return AwaitableFuture.failed(error)
+        copies = {}
+        for name, x in feeds.items():
+            copies[name] = x if type(x) is DeviceTensor else x.copy()
+        if workspace.group is None or out or keep_on_device:
+            # It counts as a full batch, and so runs alone and at once.
+            return self._batcher.add((program, workspace, copies, out, keep_on_device), None, self._max_batch)
+        return self._batcher.add((program, workspace, copies, None, False), workspace.group, workspace.rows)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """A copy of `array` on this executor's device."""
@@ -178,16 +168,12 @@ def _run(
         return program.run(workspace, feeds, out, keep)
 
 
-def _group(call: _Call) -> Hashable:
-    """None for a call that must run alone. Each of those counts as a full batch."""
-    return None if call.out or call.keep_on_device else call.workspace.group
-
-
 def _answer(calls: list[_Call]) -> list[Results]:
     program, workspace, feeds, out, keep_on_device = calls[0]
     if len(calls) == 1:
         return [program.run(workspace, feeds, out, keep_on_device)]
-    return program.run_joined([call.feeds for call in calls], [call.workspace.rows for call in calls])
+    _, workspaces, all_feeds, _, _ = zip(*calls, strict=True)
+    return program.run_joined(all_feeds, [workspace.rows for workspace in workspaces])
 
 
 def _texts(given: Iterable[object]) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -38,41 +38,33 @@ class Feed:
         return range(call * size, min((call + 1) * size, self.samples))
 
 
-def open_feed(
-    variants: Variants, path: Path | None, batch_size: int | None, images: Callable[[bool], ImageOptions]
-) -> Feed:
-    """A model whose rows may depend on each other is given batches only where the caller or its inputs ask for them.
-
-    `images` is told whether the data may hold images, and gives the options for them.
-    """
-    if batch_size is not None and batch_size < 1:
-        raise UsageError(f"a batch cannot have {batch_size} samples. Give --batch-size 1 or more.")
+def open_feed(variants: Variants, path: Path | None, batch_size: int | None, images: ImageOptions) -> Feed:
+    """A model whose rows may depend on each other is given batches only where the caller or its inputs ask for them."""
     if path is None:
         if inputs := variants.main.session.inputs:
             raise UsageError(f"the model takes {', '.join(map(repr, inputs))}. Pass arrays or images with --data.")
         return Feed(1, None, lambda _: {})
     stored = None
-    if path.suffix.lower() != ".npy":  # A lone array has no name, so it feeds the first input.
-        with contextlib.suppress(FileError):  # Opening it as a dataset says what is wrong with it.
+    if images == ImageOptions():
+        with contextlib.suppress(FileError):  # Opening it as a dataset says what is wrong with it, if anything.
             stored = read_arrays(path)
-    if stored is None or images(False) != ImageOptions():
+    if stored is None:
         program = variants.main
-        dataset = open_dataset(path, inputs=program.session.inputs, images=images(path.suffix.lower() != ".npy"))
-        if path.suffix.lower() == ".npy":
-            stored = dict(zip(dataset.specs, read_arrays(path).values(), strict=True))
-        else:
-            size = _fixed_batch(program.session.inputs) or (1 if program.facts.row_dependence else _fitting(dataset))
-            return _in_batches(dataset, batch_size or size, program.session.inputs, is_arrays=False)
-    return _of_arrays(variants, _fed_arrays(variants, stored, path), path, batch_size)
-
-
-def _fed_arrays(variants: Variants, stored: Mapping[str, Array], path: Path) -> dict[str, Array]:
-    """Whatever else the file holds, such as labels that the net does not read, is never opened."""
+        dataset = open_dataset(path, inputs=program.session.inputs, images=variants.source.completed(images))
+        size = _fixed_batch(program.session.inputs) or (1 if program.facts.row_dependence else _fitting(dataset))
+        return replace(_in_batches(dataset, batch_size or size, program.session.inputs), is_arrays=False)
+    # Whatever else the file holds, such as labels that the net does not read, is never opened.
     if not variants.knows_inputs:
-        return {name: stored[name] for name in stored if name in variants.readable}
-    program = variants.main
-    replaced = {name: stored[name] for name in stored if name in program.facts.weights}
-    return replaced | {name: stored[column_for(name, stored, str(path))] for name in program.session.inputs}
+        return _of_arrays(
+            variants, {name: stored[name] for name in stored if name in variants.readable}, path, batch_size
+        )
+    inputs = variants.main.session.inputs
+    if path.suffix.lower() == ".npy" and len(inputs) == 1:
+        stored = dict(zip(inputs, stored.values(), strict=False))
+    arrays = {name: stored[column_for(name, stored, str(path))] for name in inputs}
+    feed = _of_arrays(variants, arrays, path, batch_size)
+    weights = {name: stored[name] for name in stored if name in variants.main.facts.weights and name not in inputs}
+    return replace(feed, read=lambda rows: {**feed.read(rows), **weights})
 
 
 def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_size: int | None) -> Feed:
@@ -99,13 +91,13 @@ def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_s
     return Feed(len(dataset), None, lambda _: arrays, remark=remark)
 
 
-def _in_batches(dataset: Dataset, size: int, inputs: Mapping[str, TensorSpec], is_arrays: bool = True) -> Feed:
+def _in_batches(dataset: Dataset, size: int, inputs: Mapping[str, TensorSpec]) -> Feed:
     if (fixed := _fixed_batch(inputs)) and (size != fixed or len(dataset) % fixed):
         raise DataError(
             f"the model takes batches of exactly {fixed}, but {dataset.name} has {len(dataset):,} samples in batches "
             f"of {size}. Free the batch size with --input, or export the model with a free one."
         )
-    return Feed(len(dataset), size, lambda rows: dataset.take(np.arange(rows.start, rows.stop)), is_arrays)
+    return Feed(len(dataset), size, lambda rows: dataset.take(np.arange(rows.start, rows.stop)))
 
 
 def _fixed_batch(inputs: Mapping[str, TensorSpec]) -> int | None:

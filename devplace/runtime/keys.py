@@ -3,18 +3,20 @@
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
 import os
 import platform
 import sys
 import time
 from collections.abc import Callable, Mapping
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import google.protobuf
 import numpy as np
 
 import devplace
-from devplace import schemas
 from devplace.errors import FileError, UsageError
 from devplace.files import array_chunks
 from devplace.runtime.disk_cache import DiskCache
@@ -62,13 +64,11 @@ def environment() -> tuple[object, ...]:
 
 @functools.cache
 def library_versions() -> tuple[object, ...]:
-    from importlib.metadata import version
-
     # Two checkouts of devplace have one version number, so its files are stamped too.
-    folders = {Path(package.__path__[0]) for package in (devplace, schemas)}
+    folders = {Path(str(resources.files(package))) for package in ("devplace", "devplace.schemas")}
     files = sorted(path for folder in folders for kind in ("*.py", "*.json") for path in folder.rglob(kind))
     stamps = [(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)]
-    others = [version(name) for name in ("onnx", "onnx-ir", "protobuf")]
+    others = [_version("onnx"), _version("onnx_ir"), google.protobuf.__version__]
     return devplace.__version__, digest(stamps), ort.__version__, ort.get_build_info(), np.__version__, *others
 
 
@@ -80,6 +80,14 @@ def hardware() -> tuple[str, ...]:
     except OSError:
         return platform.machine(), platform.processor(), platform.node()
     return platform.machine(), *(line for line in first_core if line.startswith(("model", "flags", "Features", "CPU ")))
+
+
+def _version(module: str) -> str:
+    """Without importing it, where it was installed under its usual name."""
+    try:
+        return importlib.metadata.version(module)
+    except importlib.metadata.PackageNotFoundError:
+        return str(importlib.import_module(module).__version__)
 
 
 def _feed(update: Callable[[Any], None], value: Any) -> None:

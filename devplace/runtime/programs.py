@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import accumulate, combinations, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +40,7 @@ class Workspace:
     """They need no conversion."""
     on_host: bool
     rows: int
-    group: Hashable | None
+    group: str | None
     """Calls of one group can be joined. None for a call that must run alone."""
     idle_bindings: list[Binding] = field(default_factory=list)
 
@@ -52,22 +52,20 @@ class Program:
         self._workspaces: dict[Hashable, Workspace] = {}
         self._lock = threading.Lock()
 
+    def known(self, inputs: dict[str, Any]) -> Workspace | None:
+        """The workspace of earlier inputs that were like these."""
+        return self._workspaces.get(_signature(inputs))
+
     def admit(self, inputs: dict[str, Any]) -> tuple[Workspace, Mapping[str, Any]]:
-        """The inputs as the model takes them, or a DataError. Those of a known shape are not checked again."""
-        try:
-            signature: Hashable = tuple([(name, type(x), x.dtype, x.shape) for name, x in inputs.items()])
-            workspace = self._workspaces.get(signature)
-        except (AttributeError, TypeError):
-            signature = workspace = None
-        if workspace is not None and workspace.is_exact:
-            return workspace, inputs
+        """The inputs as the model takes them, or a DataError."""
         feeds = self._conform(inputs)
-        if workspace is None:
-            workspace = self._workspace(inputs, feeds, is_known=signature is not None)
-            with self._lock:
-                if len(self._workspaces) >= _MAX_WORKSPACES:
-                    del self._workspaces[next(iter(self._workspaces))]
-                if signature is not None:
+        signature = _signature(inputs)
+        if (workspace := self._workspaces.get(signature)) is None:
+            workspace = self._workspace(feeds, is_exact=signature is not None and _is_same(inputs, feeds))
+            if signature is not None:
+                with self._lock:
+                    if len(self._workspaces) >= _MAX_WORKSPACES:
+                        del self._workspaces[next(iter(self._workspaces))]
                     self._workspaces[signature] = workspace
         return workspace, feeds
 
@@ -79,7 +77,9 @@ class Program:
             return session.run(feeds)
         out = out or {}
         _refuse_overlap(feeds, out)
-        feeds = {name: x if isinstance(x, DeviceTensor) else np.require(x, None, "CA") for name, x in feeds.items()}
+        feeds = {
+            name: x if isinstance(x, DeviceTensor) else np.require(x, None, ["C", "A"]) for name, x in feeds.items()
+        }
         try:
             binding = workspace.idle_bindings.pop()
         except IndexError:
@@ -97,15 +97,17 @@ class Program:
     def run_joined(self, calls: Sequence[Mapping[str, Array]], rows: Sequence[int]) -> list[dict[str, Array]]:
         """One run for calls of one group, which have so many rows each."""
         joined = self.session.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
-        ends = np.cumsum(rows).tolist()
+        edges = [0, *accumulate(rows)]
+        results: list[dict[str, Array]] = [{} for _ in calls]
         for name, array in joined.items():
-            if array.shape[:1] != (ends[-1],):
-                raise RunError(f"the output {name!r} has the shape {array.shape} for {ends[-1]} rows. Run calls alone.")
-        # Copies, so that a result holds neither the whole batch's memory nor other callers' answers.
-        return [
-            {name: array[end - count : end].copy() for name, array in joined.items()}
-            for count, end in zip(rows, ends, strict=True)
-        ]
+            if array.shape[:1] != (edges[-1],):
+                raise RunError(
+                    f"the output {name!r} has the shape {array.shape} for {edges[-1]} rows. Run calls alone."
+                )
+            # Copies, so that a result holds neither the whole batch's memory nor other callers' answers.
+            for result, (start, end) in zip(results, pairwise(edges), strict=True):
+                result[name] = array[start:end].copy()
+        return results
 
     def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         specs = self.session.inputs
@@ -122,17 +124,28 @@ class Program:
             for name, spec in specs.items()
         }
 
-    def _workspace(self, inputs: Mapping[str, Any], feeds: Mapping[str, Tensor], is_known: bool) -> Workspace:
-        is_exact = is_known and len(inputs) == len(feeds)
-        is_exact = is_exact and all(
-            (type(x), x.dtype, x.shape) == (type(inputs[name]), inputs[name].dtype, inputs[name].shape)
-            for name, x in feeds.items()
-        )
+    def _workspace(self, feeds: Mapping[str, Tensor], is_exact: bool) -> Workspace:
         on_host = not any(isinstance(x, DeviceTensor) for x in feeds.values())
         lengths = {x.shape[0] if x.shape else 0 for x in feeds.values()}
         if self.facts.row_dependence or not on_host or len(lengths) != 1 or 0 in lengths:
             return Workspace(is_exact, on_host, 1, None)
-        return Workspace(is_exact, on_host, lengths.pop(), (id(self), *(x.shape[1:] for x in feeds.values())))
+        # A string, as it keeps its hash.
+        return Workspace(is_exact, on_host, lengths.pop(), f"{id(self)} {[x.shape[1:] for x in feeds.values()]}")
+
+
+def _signature(inputs: Mapping[str, Any]) -> Hashable:
+    """None for what has no dtype and shape, such as a list."""
+    signature: tuple[Hashable, ...] = ()
+    try:
+        for name, x in inputs.items():
+            signature += (name, type(x), x.dtype, tuple(x.shape))
+    except (AttributeError, TypeError):
+        return None
+    return signature
+
+
+def _is_same(inputs: Mapping[str, Any], feeds: Mapping[str, Tensor]) -> bool:
+    return inputs.keys() == feeds.keys() and _signature(inputs) == _signature({name: feeds[name] for name in inputs})
 
 
 def _refuse_overlap(feeds: Mapping[str, Tensor], out: Mapping[str, Tensor]) -> None:

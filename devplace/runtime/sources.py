@@ -6,23 +6,27 @@ Finding a source's digest imports onnx only where the caller has done so already
 import contextlib
 import json
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from devplace.data import ImageOptions
 from devplace.devices.generators import default_generator
-from devplace.errors import ConversionError, FileError, GraphError, UsageError, suggestion
+from devplace.errors import ConversionError, DevplaceWarning, FileError, GraphError, UsageError, suggestion
 from devplace.files import PathLike
+from devplace.net import Model, load
+from devplace.net.loading import model_files
+from devplace.net.readers import reader_outputs
+from devplace.net.versions import Dataflow
 from devplace.runtime.disk_cache import DiskCache
 from devplace.runtime.keys import digest, file_digest
 
 if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
-
-    from devplace.net import Model
 
 InputSpecs = Mapping[str, tuple[Any, Sequence[int | str | None] | None]]
 
@@ -67,6 +71,10 @@ class Source(ABC):
     @abstractmethod
     def convert(self, conversion: Conversion) -> Converted: ...
 
+    def completed(self, images: ImageOptions) -> ImageOptions:
+        """These options, with what the model itself says of its images."""
+        return images
+
 
 def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> Source:
     is_path = isinstance(model, str | os.PathLike)
@@ -77,8 +85,6 @@ def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None
         raise UsageError(f"{subject}, and has its own weights. Leave the init net out.")
     if isinstance(model, str | os.PathLike):
         return _OnnxFile(Path(model))
-    from devplace.net import Model
-
     if isinstance(model, Model):
         return _Net(model)
     import onnx
@@ -100,7 +106,7 @@ def is_onnx_file(path: Path) -> bool:
 class _Net(Source):
     is_caffe2 = True
 
-    def __init__(self, model: "Model") -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self.name = model.source or model.net.name or "the net"
 
@@ -110,8 +116,6 @@ class _Net(Source):
     def convert(self, conversion: Conversion) -> Converted:
         from devplace.export import export, infer_signature
         from devplace.export.rules import find_rule
-        from devplace.net.readers import reader_outputs
-        from devplace.net.versions import Dataflow
 
         model, outputs = self._model, conversion.outputs or None
         readable = [*Dataflow(model.net.ops).free(), *reader_outputs(model.net), *model.net.external_inputs]
@@ -128,6 +132,9 @@ class _Net(Source):
         weights = [blob for blob in readable if blob in filled]
         return Converted(exported.model, readable, weights, not (has_plugins or model.has_unseeded_fills))
 
+    def completed(self, images: ImageOptions) -> ImageOptions:
+        return images.completed_by(self._model.net)
+
 
 class _NetFiles(Source):
     is_caffe2 = is_file = True
@@ -138,17 +145,20 @@ class _NetFiles(Source):
         self._seed = default_generator().initial_seed
 
     def digest(self, disk: DiskCache | None) -> str:
-        from devplace.net.loading import model_files
-
         files = model_files(self._path, self._init)
         if not all(path is None or path.is_file() or not path.exists() for path in files):
             raise FileError(f"{self.name} must be a plain file, and so must its weights. Save it, or load it first.")
         return digest("files", [path and (path.suffix, file_digest(path, disk)) for path in files], self._seed)
 
     def convert(self, conversion: Conversion) -> Converted:
-        from devplace.net import load
+        return self._load().convert(conversion)
 
-        return _Net(replace(load(self._path, self._init), seed=self._seed)).convert(conversion)
+    def completed(self, images: ImageOptions) -> ImageOptions:
+        with warnings.catch_warnings(action="ignore", category=DevplaceWarning):  # Converting gave them already.
+            return self._load().completed(images)
+
+    def _load(self) -> _Net:
+        return _Net(replace(load(self._path, self._init), seed=self._seed))
 
 
 class _Proto(Source):

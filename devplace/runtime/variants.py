@@ -24,6 +24,7 @@ class Variants:
 
     def __init__(self, loader: Loader, conversion: Conversion, settings: SessionSettings) -> None:
         self._loader, self._conversion, self._settings = loader, conversion, settings
+        self.source = loader.source
         self._others: dict[Hashable, Program | DevplaceError] = {}
         self._lock = threading.Lock()
         self._trace = tracing.active()
@@ -49,6 +50,10 @@ class Variants:
 
     def admit(self, inputs: Mapping[str, Any], stream: Stream | None) -> tuple[Program, Workspace, Mapping[str, Any]]:
         """The program for these inputs, and the inputs as it takes them."""
+        if stream is None and (main := self._main) is not None and type(inputs) is dict and tracing.active() is None:
+            workspace = main.known(inputs)
+            if workspace is not None and workspace.is_exact:
+                return main, workspace, inputs
         if type(inputs) is not dict:
             if not isinstance(inputs, Mapping):
                 raise DataError(f"cannot run on a {type(inputs).__name__}. Give the inputs by name, in a dict.")
@@ -86,7 +91,7 @@ class Variants:
         return specs and {**inferred, **specs}
 
     def _is_inferred(self, name: str) -> bool:
-        return self._loader.source.is_caffe2 and name not in self._conversion.inputs
+        return self.source.is_caffe2 and name not in self._conversion.inputs
 
     def _for_unknown_inputs(self, inputs: Mapping[str, Any], cuda_stream: int | None) -> Program:
         arrays = {name: array for name, array in _arrays(inputs).items() if self._is_inferred(name)}

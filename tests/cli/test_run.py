@@ -97,6 +97,14 @@ def test_arrays_of_any_shapes_feed_a_net_that_does_not_tell_its_inputs():
     assert saved() == {"c": [[11, 22, 33], [14, 25, 36]]}
 
 
+def test_an_array_named_after_a_weight_replaces_it_whole():
+    x, w = normal(6, 4), normal(6, 4, seed=1)
+    Model(Net((Op.make("FC", ["x", "w", "b"], "y"),))).with_weights({"w": 0 * w, "b": 0 * w[:, 0]}).save("net")
+    np.savez("data.npz", x=x, w=w)
+    devplace_command("run", "net", "--data", "data.npz", "-o", "out.npz", "--batch-size", 4)
+    np.testing.assert_allclose(np.load("out.npz")["y"], x @ w.T, 1e-5, 1e-6)
+
+
 def test_memory_does_not_grow_with_the_data():
     x = normal(8192, 1024)
     run_onnx(DOUBLE, {"x": x})

@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from concurrent.futures import wait
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed, wait
 
 import numpy as np
 import pytest
@@ -131,3 +131,19 @@ def test_it_decorates_methods_and_serves_asyncio():
 def test_limits_are_checked(limits):
     with pytest.raises(UsageError):
         Batcher(list, **limits)
+
+
+def test_its_futures_behave_as_the_standard_ones():
+    function = Recorder(is_open=False)
+    double = Batcher(function, max_batch=1)
+    running, waiting = double(1), double(2)
+    assert vars(running).keys() == vars(Future()).keys()
+    with pytest.raises(TimeoutError):
+        running.result(0.01)
+    with ThreadPoolExecutor(4) as pool:
+        waiters = [pool.submit(future.result, PATIENCE) for future in (running, running, running, waiting)]
+        assert waiting.cancel()
+        assert isinstance(waiters[3].exception(PATIENCE), CancelledError)
+        function.gate.set()
+        assert set(as_completed([running, waiting, *waiters], PATIENCE)) >= {running, waiting}
+    assert [waiter.result() for waiter in waiters[:3]] == [2, 2, 2]

@@ -2,6 +2,7 @@ import asyncio
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -257,14 +258,14 @@ def test_work_on_a_stream_runs_in_order_and_an_event_orders_two_streams(device):
     buffers = [executor.to_device(np.float32([start])) for start in (1, 0, 0)]
     first.submit(gate.wait, 60)
     with devplace.stream(first):
-        for source, target in zip(buffers, buffers[1:], strict=False):
+        for source, target in pairwise(buffers):
             executor.submit({"x": source}, out={"y": target})
         ready = first.record_event()
     with devplace.stream(second):
         assert executor.run({"x": buffers[2]})["y"] == 0
         second.wait_event(ready)
         last = executor.submit({"x": buffers[2]})
-    assert not (ready.query() or last.done())
+    assert (ready.query(), last.done()) == (False, False)
     gate.set()
     executor.close()
     assert last.result(0)["y"] == 8
