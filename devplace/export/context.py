@@ -74,7 +74,8 @@ class OpContext:
     def arg(self, name: str, kind: Callable[[Any], T], default: T = REQUIRED) -> T:
         """A single argument, as an int, a float, a bool or a str."""
         if not self.has(name):
-            return self._default(name, default)
+            fallback: T = self._default(name, default)
+            return fallback
         return self._checked(name, kind, self.source.args[name])
 
     def args(self, name: str, kind: Callable[[Any], T], default: Collection[T] = ()) -> list[T]:

@@ -77,11 +77,11 @@ def export(
     converter.problems += plan.problems
     workspace = _starting_workspace(g, converter, model, plan, training)
     given = {position: {blob: workspace[blob] for blob in blobs} for position, blobs in plan.fed_at.items()}
-    workspace = converter.run(plan.net, workspace, plan.outputs, given=given)
+    after = converter.run(plan.net, workspace, plan.outputs, given=given)
 
     results = {}
     for name in plan.outputs:
-        blob = workspace.get(name, Absent(f"nothing writes the output {name!r} on every path. Choose another."))
+        blob = after.get(name, Absent(f"nothing writes the output {name!r} on every path. Choose another."))
         if (value := tensor_of(blob)) is not None:
             value = g.output(name, value)
             results[value.ir.name or name] = value.spec

@@ -13,7 +13,7 @@ from devplace.export.context import OpContext
 from devplace.export.rules import RULES, Rule, find_rule
 from devplace.files import PathLike, read_text
 from devplace.graph import OPSET, Value
-from devplace.graph.inference import schema_of
+from devplace.graph.inference import attribute_types
 from devplace.near_misses import explain
 
 TABLE_VERSION = 1
@@ -107,21 +107,19 @@ def _rule(row: Any, earlier: Mapping[str, Rule]) -> Rule:
 
 def _renaming(row: Mapping[str, Any]) -> Any:
     target, renames, defaults = row["target"], row.get("arguments", {}), row.get("defaults", {})
-    declared = schema_of(target, OPSET).attributes
+    declared = attribute_types(target, OPSET)
     for attribute in (*renames.values(), *defaults):
-        if attribute not in declared or declared[attribute].type.name.rstrip("S") not in _ATTRIBUTE_KINDS:
+        if attribute not in declared or declared[attribute].name.rstrip("S") not in _ATTRIBUTE_KINDS:
             raise _FaultyRowError(
                 f"ONNX's {target} has no plain attribute {attribute!r}.{suggestion(attribute, declared)}"
             )
     for attribute, default in defaults.items():
         try:
-            kind = onnx.AttributeProto.AttributeType.Value(declared[attribute].type.name)
+            kind = onnx.AttributeProto.AttributeType.Value(declared[attribute].name)
             whole = isinstance(default, int) and kind == onnx.AttributeProto.FLOAT
             onnx.helper.make_attribute(attribute, float(default) if whole else default, attr_type=kind)
         except (TypeError, ValueError):
-            raise _FaultyRowError(
-                f"the default of {attribute!r} must be of type {declared[attribute].type.name}."
-            ) from None
+            raise _FaultyRowError(f"the default of {attribute!r} must be of type {declared[attribute].name}.") from None
 
     def convert(op: OpContext, *inputs: Value) -> Sequence[Value]:
         for argument, reason in row.get("refused", {}).items():
@@ -130,7 +128,7 @@ def _renaming(row: Mapping[str, Any]) -> Any:
         attributes = dict(defaults)
         for argument, attribute in renames.items():
             if op.has(argument):
-                kind = declared[attribute].type.name
+                kind = declared[attribute].name
                 read = op.args if kind.endswith("S") else op.arg
                 attributes[attribute] = read(argument, _ATTRIBUTE_KINDS[kind.rstrip("S")])
         return op.g.ops(target, *inputs, outputs=op.output_count, **attributes)

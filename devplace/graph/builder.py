@@ -310,15 +310,13 @@ class Builder:
             value.elements = self._symbolic(elements)
 
     def _attributes(self, op_type: str, settings: Mapping[str, Any]) -> list[ir.Attr]:
-        declared = inference.schema_of(op_type, self.model.opset_imports[""]).attributes
+        declared = inference.attribute_types(op_type, self.model.opset_imports[""])
         attributes = []
         for name, setting in settings.items():
             if name not in declared:
                 raise GraphError(f"ONNX's {op_type} has no attribute {name!r}")
             try:
-                attributes.append(
-                    ir.convenience.convert_attribute(name, setting, ir.AttributeType[declared[name].type.name])
-                )
+                attributes.append(ir.convenience.convert_attribute(name, setting, declared[name]))
                 ir.serde.serialize_attribute(attributes[-1])
             except (TypeError, ValueError, ir.serde.SerdeError):
                 raise GraphError(f"the attribute {name!r} of ONNX's {op_type} cannot be {setting!r}") from None

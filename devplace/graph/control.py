@@ -59,8 +59,9 @@ def loop(
         shapes = looser
         for node in graph:
             disconnect(node)
-    outer = {size for shape in shapes for size in shape or ()}
-    own = {size for state in states for size in state.known_shape or () if size not in outer}
+    # A size that changes from turn to turn means nothing outside the loop.
+    own: set[Dim] = {size for state in states for size in state.known_shape or ()}
+    own.difference_update(*filter(None, shapes))
     specs = [TensorSpec(_same_type(a, b), shape) for a, b, shape in zip(initial, updated, shapes, strict=True)]
     turns = (
         trips.elements[0] if trips is not None and trips.elements and proceed is None and condition is None else None

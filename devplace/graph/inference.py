@@ -28,6 +28,12 @@ def schema_of(op_type: str, opset: int) -> onnx.defs.OpSchema:
         raise GraphError(f"ONNX has no operator {op_type!r} in opset {opset}") from None
 
 
+@functools.cache
+def attribute_types(op_type: str, opset: int) -> dict[str, ir.AttributeType]:
+    declared: dict[str, Any] = schema_of(op_type, opset).attributes
+    return {name: ir.AttributeType[attribute.type.name] for name, attribute in declared.items()}
+
+
 def infer(op_type: str, inputs: Inputs, attributes: Sequence[ir.Attr], outputs: int, opset: int) -> list[TensorSpec]:
     names = ["" if value is None else f"input {position}" for position, value in enumerate(inputs)]
     node = onnx.NodeProto(op_type=op_type, input=names, output=[f"output {index}" for index in range(outputs)])

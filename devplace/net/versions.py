@@ -130,7 +130,7 @@ def nested_net(op: Op, name: str) -> Net | None:
     """The net in the argument `name`, or None."""
     argument = op.argument(name)
     if argument is None or argument.s is None:
-        return argument and argument.n
+        return None if argument is None else argument.n
     from devplace.net.text import parse_text_net  # Old RecurrentNetworks hold their step net as text.
 
     return parse_text_net(argument.s, f"the argument {name!r} of {op}")

@@ -43,18 +43,14 @@ def made_up_inputs(model: Model, exported: Export, convert: Convert, outputs: Se
     declared = [spec.shape[-2] for spec in model.value_info.values() if spec.shape and len(spec.shape) > 3]
     has_image = any({"H", "W"} & set(spec.shape or ()) for spec in exported.inputs.values())
     for side in (*declared, *_IMAGE_SIZES) if has_image else (1,):
-        specs = {name: _sized(spec, side if isinstance(side, int) else 1) for name, spec in exported.inputs.items()}
+        samples = {name: _sample(spec, side if isinstance(side, int) else 1) for name, spec in exported.inputs.items()}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DevplaceWarning)
-                convert(specs, outputs)
+                convert({name: TensorSpec.of(sample) for name, sample in samples.items()}, outputs)
         except ConversionError:
             continue
-        random = np.random.default_rng(0)
-        return {
-            name: (random.uniform(0.5, 1, shape) if dtype.kind == "f" else np.ones(shape)).astype(dtype)  # type: ignore[arg-type]
-            for name, (dtype, shape) in specs.items()
-        }
+        return samples
     raise RunError("found no input size with which to verify the result. Pass --data, or fix the sizes with --input.")
 
 
@@ -106,9 +102,10 @@ def _exportable(convert: Convert, exported: Export, names: Iterable[str]) -> lis
     return [name for half in halves for name in _exportable(convert, exported, half)]
 
 
-def _sized(spec: TensorSpec, side: int) -> TensorSpec:
-    sizes = (size if isinstance(size, int) else side if size in ("D", "H", "W") else 1 for size in spec.shape or ())
-    return TensorSpec(spec.dtype, tuple(sizes))
+def _sample(spec: TensorSpec, side: int) -> Array:
+    """Integers are 1, which serves as a length, an index and a label."""
+    shape = [size if isinstance(size, int) else side if size in ("D", "H", "W") else 1 for size in spec.shape or ()]
+    return np.random.default_rng(0).uniform(1, 1.9, shape).astype(spec.dtype)
 
 
 def _comparison(blob: str, producer: Op | None, got: Array, want: Array, rtol: float, atol: float) -> Comparison:

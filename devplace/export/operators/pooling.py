@@ -1,8 +1,6 @@
 """Max and average pooling."""
 
-from dataclasses import replace
 
-import numpy as np
 
 from devplace.export.context import OpContext
 from devplace.export.operators.layout import channels_first, in_own_order
@@ -38,11 +36,8 @@ def pool(op: OpContext, x: Value, kind: str, count_pads: bool = False) -> Value:
     if max(window.dilations) > 1:
         raise op.error("Caffe2 has no pooling with dilation. Remove that argument.")
     if any(pad >= kernel for pad, kernel in zip(window.pads, window.kernel * 2, strict=True)):
-        # Rounding up with a stride beyond the kernel gives windows wholly outside the image, which ONNX forbids.
-        if kind == "Average" and not count_pads:
-            raise op.error("a window may lie wholly outside its input. Fix the image size with --input, or pad less.")
-        axes = len(window.kernel)
-        pads = [0, 0, *window.pads[:axes], 0, 0, *window.pads[axes:]]
-        x = op.g.op("Pad", x, pads, np.finfo(np.float32).min if kind == "Max" and x.dtype.kind == "f" else None)
-        window = replace(window, pads=[0] * 2 * axes)
+        # Rounding up with a stride beyond the kernel does this at some image sizes.
+        raise op.error(
+            "a window may lie outside its input, where Caffe2 is arbitrary. Fix the size with --input."
+        )
     return op.g.op(f"{kind}Pool", x, count_include_pad=int(count_pads) or None, **window.attributes)

@@ -61,7 +61,7 @@ def transposed(draw, op_type):
 def pool(draw, op_type):
     axes = spatial_axes(draw, op_type)
     kernel, args = window(draw, axes, (1, 2, 3, 3))
-    if args["legacy_pad"] == 3 and ("Average" in op_type or max(kernel) == 1):
+    if args["legacy_pad"] == 3:
         # A stride beyond the kernel gives windows that hold nothing, for which Caffe2's results are arbitrary.
         args = {name: value for name, value in args.items() if "stride" not in name}
         args["strides"] = [draw.int(1, size) for size in kernel]
