@@ -27,8 +27,7 @@ ATTEMPTS_PER_CASE = 8
 
 def load_caffe2():
     workspace.GlobalInit(["caffe2", "--caffe2_log_level=3"])
-    detectron = Path(core.__file__).parents[2] / "torch" / "lib" / "libcaffe2_detectron_ops.so"
-    if detectron.exists():
+    for detectron in (Path(core.__file__).parents[2] / "torch" / "lib").glob("libcaffe2_detectron_ops*.so"):
         dyndep.InitOpsLibrary(str(detectron))
 
 
