@@ -72,6 +72,9 @@ class Watchdog:
 
     def fail(self, error: BaseException) -> NoReturn:
         """End the job because of `error`."""
+        if self._line.rank:
+            # An error that all ranks meet is best told by the first.
+            time.sleep(5 * _TICK_SECONDS)
         self._failure = self._failure or _describe(error, self._line.rank)
         while True:
             time.sleep(_TICK_SECONDS)
