@@ -9,13 +9,14 @@ import numpy as np
 
 from devplace.data import ImageOptions
 from devplace.editing import strip_training
-from devplace.editing.losses import TrainingNet
 from devplace.errors import ConversionError
 from devplace.export import export, infer_signature, input_names
-from devplace.export.outputs import find_outputs
-from devplace.export.signature import InputSpecs, make_plan
+from devplace.export.inputs import InputSpecs
+from devplace.export.signature import make_plan
 from devplace.net import Model, Op, fills
 from devplace.net.readers import reader_outputs
+from devplace.net.roles.outputs import find_outputs
+from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, TensorSpec
 from devplace.training.feed import Samples
@@ -33,7 +34,7 @@ class Caffe2Source:
         self._roles = TrainingNet(model.net.ops, model.weights)
         self._flow = self._roles.flow
         self.name, self.files = model.source or "the net", model.files
-        self.outputs = find_outputs(model.net)
+        self.outputs = find_outputs(model)
         self.blobs: Collection[str] = self._flow.written
 
     def losses(self) -> list[str]:

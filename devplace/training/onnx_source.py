@@ -10,7 +10,7 @@ from onnx_ir.passes.common import ShapeInferencePass
 
 from devplace.data import ImageOptions
 from devplace.errors import DevplaceWarning, UsageError
-from devplace.export.signature import InputSpecs
+from devplace.export.inputs import InputSpecs
 from devplace.graph import Builder, metadata
 from devplace.graph.cleanup import remove_unused
 from devplace.graph.files import save_onnx

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from devplace.data import Dataset
 from devplace.devices import CPU, Device
 from devplace.errors import DataError, DevplaceWarning, UsageError, suggestion
-from devplace.export.signature import InputSpecs
+from devplace.export.inputs import InputSpecs
 from devplace.files import array_chunks
 from devplace.graph import Builder, metadata
 from devplace.graph.nodes import describe

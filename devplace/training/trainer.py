@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     import onnx
 
     from devplace.data import ImageOptions
-    from devplace.export.signature import InputSpecs
+    from devplace.export.inputs import InputSpecs
     from devplace.net import Model
     from devplace.training.feed import Data
     from devplace.training.job import Job

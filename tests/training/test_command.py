@@ -1,0 +1,147 @@
+"""`devplace train` in one process."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from devplace.training.curves import draw_curves
+from tests.support.command_line import devplace_command
+from tests.support.training_runs import (
+    DIGITS,
+    UNTRAINED_DIGITS,
+    assert_same_run,
+    metrics_in,
+    saved,
+    small_data,
+    small_net,
+    weights_in,
+)
+
+
+@pytest.fixture
+def small(tmp_path):
+    return saved(tmp_path, small_net(), small_data())
+
+
+def test_results_go_to_standard_output_and_progress_to_standard_error(small, tmp_path):
+    options = ["--batch-size", 8, "--epochs", 2, "--eval-data", small[-1], "--warmup-steps", 2, "--lr", 0.5]
+    result = devplace_command("train", *small, *options, "-o", tmp_path / "run")
+    assert "Trained 6 steps" in result.out
+    assert "on 23 samples" in result.out
+    assert result.err.startswith("step 1/6  loss ")
+    assert "step 6/6" in result.err
+    assert "\r" not in result.err
+
+    lines = metrics_in(tmp_path / "run")
+    assert [line["lr"] for line in lines] == [0.25, 0.5, 0.5, 0.5, 0.5, 0.5]
+    assert [line["step"] for line in lines if "eval_accuracy" in line] == [3, 6]
+    assert {"model.onnx", "predict_net.pb", "init_net.pb"} <= {file.name for file in (tmp_path / "run").iterdir()}
+    picture = ElementTree.parse(tmp_path / "run" / "curves.svg")
+    assert [len(line.get("points").split()) for line in picture.iterfind(".//{*}polyline")] == [6, 2, 2, 6]
+
+
+def test_a_terminal_gets_a_bar(small, tmp_path, monkeypatch):
+    for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
+        monkeypatch.setenv(name, value)
+    bars = devplace_command("train", *small, "--steps", 2, "-o", tmp_path / "run").err
+    assert "\r[##########..........] step 1/2  loss " in bars
+    assert "samples/s  0:00:00 left" in bars
+
+
+def test_a_long_run_makes_a_small_picture():
+    steps = np.arange(1.0, 200_001)
+    assert len(draw_curves({"loss": (steps, 1 / steps), "lr": (steps, np.zeros(len(steps)))})) < 30_000
+
+
+def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path):
+    options = [
+        "--dry-run",
+        "--ranks",
+        3,
+        "--device",
+        "cuda",
+        "--fallback",
+        "MaxPool",
+        "--freeze",
+        "fc3",
+        "-o",
+        tmp_path,
+    ]
+    plan = devplace_command("train", *UNTRAINED_DIGITS, *options, "--json").json
+    assert [(rank["device"], rank["samples"]) for rank in plan["ranks"]] == [
+        ("cuda:0", 22),
+        ("cuda:1", 21),
+        ("cuda:2", 21),
+    ]
+    assert plan["frozen"] == ["fc3_w", "fc3_b"]
+    assert sum(plan["buckets"]) == 4 * sum(np.prod(shape) for shape in plan["parameters"].values())
+    assert [node["type"] for node in plan["on_cpu"]] == ["MaxPool"]
+    assert "Buckets:" in devplace_command("train", *UNTRAINED_DIGITS, *options).out
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_timeline_names_the_nets_operators(small, tmp_path):
+    result = devplace_command("train", *small, "--profile", tmp_path / "trace.json", "-o", tmp_path / "run")
+    names = {event["name"] for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"]}
+    assert {"FC fc1", "exchange and update", "read data", "write checkpoint"} <= names
+    assert "WHERE THE TIME WENT" in result.out
+
+
+def test_an_optimizer_from_outside_the_package(small, tmp_path):
+    plugin = "tests.support.training_plugins:SignDescent"
+    devplace_command("train", *small, "--optimizer", plugin, "--lr", 0.25, "-o", tmp_path / "run")
+    np.testing.assert_array_equal(np.abs(weights_in(tmp_path / "run")["fc1_b"]), 0.25)
+
+
+def test_images_and_mapped_arrays_train_as_an_npz_does(tmp_path):
+    test = np.load(DIGITS / "test.npz")
+    rows = np.concatenate([np.flatnonzero(test["label"] == digit)[:3] for digit in range(4)])
+    pixels, labels = (test["data"][rows] * 255).astype(np.uint8), test["label"][rows]
+    for index, (image, label) in enumerate(zip(pixels, labels, strict=True)):
+        (tmp_path / "images" / str(label)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image[0]).save(tmp_path / "images" / str(label) / f"{index:02}.png")
+    (tmp_path / "arrays").mkdir()
+    np.save(tmp_path / "arrays" / "data.npy", pixels / 256)
+    np.save(tmp_path / "arrays" / "label.npy", labels)
+    np.savez(tmp_path / "data.npz", data=pixels / 256, label=labels)
+    for name, *options in (["images", "--scale", "1/256"], ["arrays"], ["data.npz"]):
+        data = ["--data", tmp_path / name, *options]
+        devplace_command("train", DIGITS, *data, "--batch-size", 6, "-o", tmp_path / f"from {name}")
+    assert_same_run(tmp_path / "from images", tmp_path / "from data.npz", 0)
+    assert_same_run(tmp_path / "from arrays", tmp_path / "from data.npz", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "status", "message"),
+    [
+        (["--steps", 1, "--epochs", 1], 2, "exclude each other"),
+        (["--strategy", "gossip"], 2, "neighbors"),
+        (["--strategy-option", "k"], 2, "KEY=VALUE"),
+        (["--device", "gpu0"], 2, "no kind of device"),
+        (["--eval-every", 2], 2, "--eval-data"),
+        (["--resume", "--overwrite"], 2, "exclude each other"),
+        (["--ranks", 0], 2, "at least 1"),
+        (["--eval-data", "absent.npz"], 1, "cannot read absent.npz"),
+        (["--device", "ideep"], 1, "ideep"),
+    ],
+)
+def test_mistakes_end_with_one_message(options, status, message, small, tmp_path):
+    result = devplace_command("train", *small, *options, "-o", tmp_path / "run", status=status)
+    assert message in result.err
+    assert (result.out, result.err.count("\n")) == ("", 1)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_process_that_starts_ranks_does_not_import_onnx(small, tmp_path):
+    script = """if True:
+        import sys, devplace.distributed
+        from devplace.cli.app import main
+        devplace.distributed.launch = lambda *_: print({"onnx", "onnxruntime"} & set(sys.modules)) or 0
+        main()"""
+    command = [sys.executable, "-P", "-c", script, "train", *small, "--ranks", "2", "-o", tmp_path / "run"]
+    assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "set()\n"

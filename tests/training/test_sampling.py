@@ -1,0 +1,51 @@
+"""The order of samples, the ranks' shares, and dropout's masks."""
+
+import numpy as np
+import pytest
+
+from devplace import Generator
+from devplace.training.dropout import MaskInput, Masks
+from devplace.training.sampler import Sampler
+
+
+def epoch_of(samplers, epoch):
+    """The samples of each step, in order of batch and then of rank."""
+    steps = []
+    for step in range(epoch * samplers[0].steps_per_epoch, (epoch + 1) * samplers[0].steps_per_epoch):
+        shares = [share for batch in zip(*(each.shares(step) for each in samplers), strict=True) for share in batch]
+        assert sum(share.weight for share in shares) == pytest.approx(1)
+        steps.append([index for share in shares for index in samplers[0].order(epoch)[share.start : share.stop]])
+    return steps
+
+
+@pytest.mark.parametrize("ranks", [1, 3, 7])
+@pytest.mark.parametrize(("batch_size", "accumulate"), [(5, 1), (4, 3), (50, 1)])
+def test_an_epoch_has_each_sample_once_whatever_the_ranks(batch_size, accumulate, ranks):
+    samplers = [Sampler(23, batch_size, accumulate, rank, ranks, Generator(3)) for rank in range(ranks)]
+    alone = [Sampler(23, batch_size * accumulate, 1, 0, 1, Generator(3))]
+    assert epoch_of(samplers, 1) == epoch_of(alone, 1) != epoch_of(alone, 0)
+    assert sorted(np.concatenate(epoch_of(samplers, 1))) == list(range(23))
+    for sampler in samplers:
+        sizes = {share.stop - share.start for step in range(9) for share in sampler.shares(step)}
+        assert set(sampler.share_sizes(9)) == sizes
+
+
+def test_without_a_generator_the_order_is_kept():
+    assert epoch_of([Sampler(5, 2, 1, 0, 1, None)], 4) == [[0, 1], [2, 3], [4]]
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((1, 7), 0), ((5, 1, 3), 1), ((2, 3, 3), 0)])
+def test_a_samples_mask_does_not_depend_on_how_the_batch_is_shared(shape, axis):
+    def draw(first, count):
+        return Masks([MaskInput("mask", 0.5, shape, axis)], Generator(1)).draw(first, count, 0)["mask"]
+
+    np.testing.assert_array_equal(draw(10, 5), np.concatenate([draw(10, 2), draw(12, 3)], axis))
+    assert (draw(10, 5) != draw(15, 5)).any()
+
+
+def test_masks_keep_their_share_and_differ_between_layers_and_seeds():
+    layers = [MaskInput(name, 0.3, (1, 1000), 0) for name in "ab"]
+    masks, other = (Masks(layers, Generator(seed)).draw(0, 100, 0) for seed in (0, 1))
+    assert masks["a"].mean() == pytest.approx(0.7, abs=0.005)
+    assert (masks["a"] & masks["b"]).mean() == pytest.approx(0.49, abs=0.006)
+    assert (masks["a"] & other["a"]).mean() == pytest.approx(0.49, abs=0.006)
