@@ -81,9 +81,9 @@ def command(
 
     from devplace.export import export
     from devplace.export.devices import export_for
-    from devplace.export.outputs import find_outputs
+    from devplace.net.roles.outputs import find_outputs
 
-    chosen = outputs or find_outputs(model.net)
+    chosen = outputs or find_outputs(model)
     convert = functools.partial(export, model, int8=int8, rules=rules or ())
     exported = export_for(model, device, fallback or (), fed, chosen, int8=int8, rules=rules or ())
     report = _report(exported, out, given=[*fed, *(outputs or ())])

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from devplace.editing.editor import Editor
-from devplace.editing.losses import TrainingNet
 from devplace.errors import NetError
 from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
+from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Version, net_effects
 
 _SIGMOID_LOSSES = (

@@ -4,10 +4,10 @@ import re
 from dataclasses import replace
 
 from devplace.editing.editor import Editor
-from devplace.editing.losses import TrainingNet
 from devplace.editing.renaming import mentioned_blobs, rename_blobs
 from devplace.errors import NetError
 from devplace.net import Model, Op
+from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow, Version
 
 # Caffe2 puts an underscore before the names of partial gradients.

@@ -7,10 +7,10 @@ import numpy as np
 from devplace.devices.generators import Generator
 from devplace.editing.deploying import in_test_mode
 from devplace.editing.editor import Editor
-from devplace.editing.losses import is_backward
 from devplace.editing.sequence import Node
 from devplace.errors import NetError, UsageError
 from devplace.net import Model, Op
+from devplace.net.roles.training_nets import is_backward
 from devplace.tensors import Array
 
 _LAYERS = ("FC", "Conv", "Conv1D", "Conv2D", "Conv3D")

@@ -1,69 +1,17 @@
-"""Telling inputs from weights, and finding their types and shapes."""
+"""The type and shape of an input, from the caller, from a sample, or from the operators that read it."""
 
-import math
 import shlex
-import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from devplace.errors import DevplaceWarning, UsageError
-from devplace.export.expectations import BATCH, IMAGE_INFO, Expectation, Shape
-from devplace.net import Model, Net, Op, fills
-from devplace.placement import COPY_OPS
+from devplace.errors import UsageError
+from devplace.net.roles.expectations import BATCH, Expectation, Shape
 from devplace.tensors import Dim, DType, TensorSpec
 
 InputSpecs = Mapping[str, tuple[DTypeLike | None, Sequence[Dim] | None]]
 """Each input's (dtype, shape). Either may be None, to be inferred."""
-
-_LAYERS = ("Conv", "ConvTranspose", "FC", "SpatialBN", "AffineChannel", "InstanceNorm", "Int8Conv", "Int8FC")
-_KEEP_THE_SHAPE = COPY_OPS | {"Add", "Cast", "Copy", "FloatToHalf", "HalfToFloat", "Mul", "Scale", "Sub", "Sum"}
-
-
-def weight_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    """The shapes of what the init net makes, and of layers' weights that the net derives from that."""
-    derived = _plain_shapes(model.init.ops + model.net.ops)
-    layers = {blob: derived[blob] for blob in layer_weights(model.net) if blob in derived}
-    return layers | _plain_shapes(model.init.ops)
-
-
-def layer_weights(net: Net) -> set[str]:
-    """The blobs that are read where only a weight makes sense."""
-    return {blob for op in net.walk() if op.type in _LAYERS for blob in op.inputs[1:]}
-
-
-def find_dummies(
-    fillers: Mapping[str, Op],
-    expected: Mapping[str, Expectation],
-    declared: Collection[str],
-    given: Collection[str],
-    has_input: bool,
-) -> dict[str, Shape | None]:
-    """The inputs that the init net fills only so that they exist, each with its fill's shape if that means anything.
-
-    A fill in a place for data is one if it cannot work there, or if it is a blank image or image size. Otherwise it
-    may be a true constant, such as a first state, and is taken for an input only in a net that has no other.
-    """
-    certain: dict[str, Shape | None] = {}
-    likely: dict[str, Shape | None] = {}
-    for blob, fill in fillers.items():
-        shape, expectation = tuple(fill.args.get("shape", ())), expected.get(blob, Expectation())
-        is_picture = expectation == IMAGE_INFO or "H" in (expectation.shape or ())
-        if blob in declared or (expectation.is_data and math.prod(shape) <= 1 and not _fits(shape, expectation.shape)):
-            certain[blob] = None
-        elif is_picture and fill.type == "ConstantFill":
-            certain[blob] = shape if _fits(shape, expectation.shape) else None
-        elif expectation.is_data:
-            likely[blob] = shape
-    if has_input or any(expected.get(blob) != IMAGE_INFO for blob in certain):
-        likely = {blob: shape for blob, shape in likely.items() if expected[blob] == IMAGE_INFO}
-    if not given:
-        return certain | likely
-    for blob in likely.keys() - set(given):
-        message = f"{blob!r} looks like an input, but keeps its value from the init net. To feed it, pass --input."
-        warnings.warn(message, DevplaceWarning, stacklevel=2)
-    return certain
 
 
 def input_spec(
@@ -97,24 +45,6 @@ def input_spec(
     )
 
 
-def _plain_shapes(ops: Iterable[Op]) -> dict[str, tuple[int, ...]]:
-    shapes: dict[str, tuple[int, ...]] = {}
-    for op in ops:
-        source = shapes.get(op.inputs[0]) if op.inputs and op.type in _KEEP_THE_SHAPE else None
-        shape = op.args.get("shape", []) if fills.is_fill(op) else source
-        for blob in op.outputs:
-            shapes.pop(blob, None)
-        if op.outputs and isinstance(shape, list | tuple) and all(isinstance(size, int) for size in shape):
-            shapes[op.outputs[0]] = tuple(shape)
-    return shapes
-
-
-def _fits(shape: Shape, expected: Shape | None) -> bool:
-    if expected is None or len(shape) != len(expected):
-        return False
-    return all(size == wanted or not isinstance(wanted, int) for size, wanted in zip(shape, expected, strict=True))
-
-
 def _given(name: str, spec: tuple[DTypeLike | None, Sequence[Dim] | None]) -> tuple[DType | None, Shape | None]:
     try:
         dtype, shape = spec
@@ -133,7 +63,7 @@ def _given(name: str, spec: tuple[DTypeLike | None, Sequence[Dim] | None]) -> tu
 
 
 def _freed(sample: Shape, expectation: Expectation) -> Shape:
-    """The shape of one sample input, with its batch and image sizes left free."""
+    """The shape of one sample input, with its batch size left free, and its image size unless the net fixes it."""
     template = expectation.shape
     if template == (None,) and len(sample) == 1:
         return template
@@ -143,4 +73,6 @@ def _freed(sample: Shape, expectation: Expectation) -> Shape:
     elif template is None or len(template) != len(sample):
         # An image that is flattened at once has its size fixed by the weights.
         template = (BATCH, *[None] * len(sample))
-    return tuple(free if isinstance(free, str) else size for size, free in zip(sample, template, strict=False))
+    fixed = ("D", "H", "W") if expectation.is_size_fixed else ()
+    sizes = zip(sample, template, strict=False)
+    return tuple(free if isinstance(free, str) and free not in fixed else size for size, free in sizes)

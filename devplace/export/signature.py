@@ -1,15 +1,17 @@
 """A model's true inputs and outputs, found behind dummy fills and messy declarations."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from devplace.errors import ConversionError, NetError, suggestion
-from devplace.export.expectations import Expectation, expectations
-from devplace.export.inputs import InputSpecs, find_dummies, input_spec, layer_weights, weight_shapes
-from devplace.export.outputs import find_outputs
-from devplace.net import Model, Net, Op, fills
+from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
+from devplace.export.inputs import InputSpecs, input_spec
+from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
+from devplace.net.roles.expectations import Expectation, Shape, expectations
+from devplace.net.roles.inputs import Dummies, find_dummies, layer_weights, weight_shapes
+from devplace.net.roles.outputs import find_outputs
 from devplace.net.versions import Dataflow, effects
 from devplace.tensors import TensorSpec
 
@@ -63,7 +65,7 @@ def make_plan(
             if name not in blobs:
                 hint = suggestion(name, blobs) or " `devplace inspect --ops` lists the blobs."
                 raise NetError(f"the {role} {name!r} is not a blob of {model.source or 'the net'}.{hint}")
-    chosen = [outputs] if isinstance(outputs, str) else list(outputs or find_outputs(model.net))
+    chosen = [outputs] if isinstance(outputs, str) else list(outputs or find_outputs(model))
     plan = Plan(model.net, chosen)
     if not chosen and not whole_net:
         plan.problems.append("the net has no outputs. Name some with --output, or check that it is the predict net.")
@@ -83,8 +85,7 @@ def make_plan(
     shapes = weight_shapes(model)
     expected = expectations([plan.net.ops[p] for p in needed if p not in plan.fed_at], shapes)
     unfilled = [*fed, *(blob for blob in free if blob not in filled)]
-    fillers = {blob: filled[blob] for blob in free if blob in shapes and fills.is_fill(filled[blob])}
-    dummies = find_dummies(fillers, expected, model.value_info, inputs, has_input=bool(unfilled))
+    dummies = _accepted(find_dummies(model, free, expected, has_input=bool(unfilled)), inputs)
     names = [blob for blob in (*fed, *free) if blob in dummies or blob not in filled or blob in fed]
     plan.weights = [blob for blob in free if blob not in inputs and blob not in names]
     lacking = _lacking_weights(model, plan, [name for name in names if name not in inputs], expected, bool(filled))
@@ -98,6 +99,16 @@ def make_plan(
         else:
             plan.inputs[name] = spec
     return plan
+
+
+def _accepted(dummies: Dummies, given: Collection[str]) -> dict[str, Shape | None]:
+    """A caller who names inputs has probably named them all."""
+    if not given:
+        return dummies.certain | dummies.likely
+    for blob in dummies.likely.keys() - set(given):
+        message = f"{blob!r} looks like an input, but keeps its value from the init net. To feed it, pass --input."
+        warnings.warn(message, DevplaceWarning, stacklevel=2)
+    return dummies.certain
 
 
 def _cut(plan: Plan, flow: Dataflow, given: Collection[str]) -> None:

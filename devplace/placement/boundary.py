@@ -1,27 +1,14 @@
 """The blobs through which a net meets its caller. They keep their names, and live on the host."""
 
-from collections.abc import Iterator
 
 from devplace.net import Model, Net, Op
 from devplace.net.fills import is_fill
+from devplace.net.roles.expectations import expectations
+from devplace.net.roles.inputs import find_dummies, layer_weights, weight_shapes
+from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow, effects, net_effects
 from devplace.placement.request import Request
 
-# Input 0 of these is data, and the others are parameters.
-_LAYERS = (
-    *("Conv", "FC", "SpatialBN", "AffineChannel", "InstanceNorm", "GroupNorm", "LayerNorm", "PRelu", "LRN", "Dropout"),
-    *("MaxPool", "AveragePool", "PadImage", "ResizeNearest", "PackedInt8BGRA", "Int8Conv", "Int8FC"),
-)
-_DATA_INPUTS = {
-    "GenerateProposals": (2,),
-    "BBoxTransform": (2,),
-    "LabelCrossEntropy": (1,),
-    "SoftmaxWithLoss": (1,),
-    "Accuracy": (1,),
-    "SparseLengthsSum": (1, 2),
-    "SparseLengthsMean": (1, 2),
-}
-_SCORING_OPS = frozenset({"Accuracy", "CrossEntropy", "LabelCrossEntropy", "SoftmaxWithLoss"})
 _OBSERVERS = frozenset({"Checkpoint", "Print", "Save", "Summarize"})
 _NAMING_OPS = frozenset({"Load", "Save", "Checkpoint"})
 _RENAMEABLE_NESTS = frozenset({"If", "While", "Do", "RecurrentNetwork", "RecurrentNetworkGradient"})
@@ -33,7 +20,10 @@ def host_inputs(model: Model, request: Request) -> set[str]:
     writers = {blob: op for op in model.init.ops for blob in effects(op).writes}
     inputs = {blob for blob in read if blob not in writers or blob in request.inputs or blob in model.value_info}
     fills = {blob: writers[blob] for blob in read if blob in writers and is_fill(writers[blob])}
-    inputs.update(_stand_ins(model.net, fills))
+    parameters = layer_weights(model.net).union(net_effects(model.net).writes)
+    expected = expectations(model.net.ops, weight_shapes(model))
+    inputs.update(*find_dummies(model, read, expected, has_input=any(blob not in writers for blob in read)))
+    inputs.update(blob for blob, fill in fills.items() if _is_bare(fill) and blob not in parameters)
     if not inputs:
         inputs.update(blob for blob in model.net.external_inputs[:1] if blob in fills)
     return inputs
@@ -47,7 +37,7 @@ def host_outputs(model: Model, inputs: set[str]) -> list[str]:
     state = set(net_effects(model.init).writes).intersection(net_effects(model.net).reads) - inputs
     # An optimizer leaves its step in the gradient's blob, beside the weight that it updates.
     state.update(*(set(op.outputs) & set(op.inputs) for op in model.net.ops if not state.isdisjoint(op.outputs)))
-    return [blob for blob in dict.fromkeys(_forward_results(model.net) + unread) if blob not in state]
+    return [blob for blob in dict.fromkeys(_forward_results(model) + unread) if blob not in state]
 
 
 def unwritten_outputs(op: Op) -> tuple[str, ...]:
@@ -66,16 +56,11 @@ def fixed_names(*nets: Net) -> set[str]:
     return {blob for op in Net(tuple(holders)).walk() for blob in op.inputs + op.outputs}
 
 
-def _forward_results(net: Net) -> list[str]:
+def _forward_results(model: Model) -> list[str]:
     """What a training net computes before its gradients: the losses and metrics, and the predictions under them."""
-    seeds = (position for position, op in enumerate(net.ops) if op.is_gradient_op or _seeds_gradient(op))
-    forward = Net(net.ops[: next(seeds, 0)])
-    predictions = [blob for op in forward.ops if op.type in _SCORING_OPS for blob in op.inputs[:1]]
-    return _unread(forward) + predictions
-
-
-def _seeds_gradient(op: Op) -> bool:
-    return op.type == "ConstantFill" and any(blob.endswith("_autogen_grad") for blob in op.outputs)
+    roles = TrainingNet(model.net.ops, model.weights)
+    forward = Net(tuple(roles.ops[position] for position in roles.forward))
+    return _unread(forward) + [version.blob for version in roles.predictions()[0]] if roles.backward else []
 
 
 def _unread(net: Net) -> list[str]:
@@ -89,18 +74,6 @@ def _unread(net: Net) -> list[str]:
             blobs = [blob for blob in blobs if blob in results]
         unread += [blob for blob in blobs if blob not in unwritten_outputs(op)]
     return unread
-
-
-def _stand_ins(net: Net, fills: dict[str, Op]) -> Iterator[str]:
-    pending = dict(fills)
-    for op in net.ops:
-        is_layer = op.type.startswith(_LAYERS) and not op.type.endswith("Gradient")
-        for position, blob in enumerate(op.inputs):
-            if (fill := pending.pop(blob, None)) is None:
-                continue
-            is_data = position == 0 if is_layer else position in _DATA_INPUTS.get(op.type, ())
-            if is_data or (not is_layer and blob not in op.outputs and _is_bare(fill)):
-                yield blob
 
 
 def _is_bare(fill: Op) -> bool:

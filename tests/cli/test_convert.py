@@ -29,7 +29,7 @@ def test_each_sample_converts_with_no_flag_and_matches_caffe2(name, tmp_path):
 def test_what_was_inferred_is_printed(tmp_path):
     out = devplace_command("convert", DIGITS, "-o", tmp_path / "m.onnx", "--output", "logits").out
     assert [line.split()[-1] for line in out.splitlines()[1:3]] == ["inferred", "given"]
-    assert "float32[N, 1, H, W]" in out
+    assert "float32[N, 1, 8, 8]" in out
 
 
 def test_verifying_without_recordings_finds_a_size_that_runs(tmp_path):

@@ -73,6 +73,13 @@ def test_value_info_gives_type_rank_and_channels_but_no_batch_or_image_size():
     assert inputs_of(described) == {"raw": "uint8[N, 3, H, W]"}
 
 
+@pytest.mark.parametrize(("pooling", "expected"), [({"kernel": 6}, "8, 8"), ({"global_pooling": 1}, "H, W")])
+def test_a_sample_fixes_the_image_size_only_where_the_net_does(pooling, expected):
+    head = Op.make("AveragePool", "conv", "pool", **pooling), Op.make("FC", ["pool", "v", "b"], "y")
+    model = model_of(CONV, *head, w=(4, 3, 3, 3), v=(2, 4), b=(2,), init=[blank("data", 5, 3, 8, 8)])
+    assert inputs_of(model) == {"data": f"float32[N, 3, {expected}]"}
+
+
 def test_weights_that_the_net_derives_still_tell_the_input():
     model = model_of(
         Op.make("HalfToFloat", "half", "w"), CONV, full=(4, 3, 3, 3), init=[Op.make("FloatToHalf", "full", "half")]

@@ -21,17 +21,21 @@ class Expectation(NamedTuple):
     """Whether the blob is in a place that data takes, and never a weight."""
     any_rank: bool = False
     """Whether `shape` is only the simplest of those that fit, as for an operator that flattens its input."""
+    is_size_fixed: bool = False
+    """Whether a later layer flattens what comes of it, so that its weights fit only one image size, or a few."""
 
     def merged(self, other: "Expectation") -> "Expectation":
         first, second = sorted((self, other), key=lambda one: (one.shape is None, one.any_rank))
         shape = first.shape
         if shape is not None and second.shape is not None and len(shape) == len(second.shape):
             shape = tuple(b if a is None or isinstance(b, int) else a for a, b in zip(shape, second.shape, strict=True))
-        return Expectation(self.dtype or other.dtype, shape, self.is_data or other.is_data, first.any_rank)
+        is_data, is_size_fixed = self.is_data or other.is_data, self.is_size_fixed or other.is_size_fixed
+        return Expectation(self.dtype or other.dtype, shape, is_data, first.any_rank, is_size_fixed)
 
 
 _Reader = Callable[[Op, Expectation, WeightShapes], Sequence[Expectation]]
 _READERS: dict[str, _Reader] = {}
+_OF_BOXES = ("RoI", "Int8RoI", "GenerateProposals", "BBox", "BoxWith")
 _NOTHING = Expectation()
 _FLOATS = Expectation("float32")
 _PER_SAMPLE = Expectation("int32", (BATCH,), is_data=True)
@@ -53,6 +57,8 @@ def expectations(
                 found = list(zip(op.inputs, _READERS[op.type](op, result, weights), strict=False))
             except (LookupError, TypeError, ValueError):
                 found = []  # An unknown or malformed operator says nothing here; its rule reports it.
+            if result.is_size_fixed and not op.args.get("global_pooling") and not op.type.startswith(_OF_BOXES):
+                found = [(blob, expectation._replace(is_size_fixed=True)) for blob, expectation in found]
         for blob in effects(op).writes:
             expected.pop(blob, None)
         for blob, expectation in found:
@@ -140,7 +146,7 @@ def _matrix(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expe
     columns = math.prod(rest)
     width = rows if op.type == "FCTransposed" or (op.type == "MatMul" and not op.args.get("trans_b")) else columns
     leading = {1: (BATCH,), 2: ("T", BATCH)}.get(op.args.get("axis", op.args.get("axis_a", 1)))
-    return [Expectation("float32", leading and (*leading, width), is_data=True, any_rank=True)]
+    return [Expectation("float32", leading and (*leading, width), is_data=True, any_rank=True, is_size_fixed=True)]
 
 
 @_reads(
