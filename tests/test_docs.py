@@ -32,7 +32,7 @@ def examples(page):
     return [block for block in BLOCK.findall(page.read_text()) if block[1] or block[0] in ("python", "sh")]
 
 
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     shutil.copytree(ROOT / "sample_nets", tmp_path / "sample_nets")
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
