@@ -1,6 +1,7 @@
 """Getting a program for a source: from memory, from disk, or by converting and optimising it."""
 
 import contextlib
+import json
 import os
 import threading
 import warnings
@@ -16,7 +17,7 @@ from devplace.runtime.memory_cache import ExecutorCache
 from devplace.runtime.plan import Plan
 from devplace.runtime.programs import Facts, Program
 from devplace.runtime.sessions import Session, SessionSettings
-from devplace.runtime.sources import Conversion, Converted, Source
+from devplace.runtime.sources import Conversion, Converted, Source, UnknownInputs
 
 # About what ONNX Runtime and the plan take for a node.
 _NODE_BYTES = 4096
@@ -51,7 +52,14 @@ class Loader:
         self._keys.add((memory_key, disk_key))
 
         def load_anew() -> Program:
-            return self._from_disk(disk_key, settings) or self._build(disk_key, conversion, settings)
+            if self._disk and (noted := self._disk.recall(disk_key)):
+                raise UnknownInputs(*json.loads(noted))
+            try:
+                return self._from_disk(disk_key, settings) or self._build(disk_key, conversion, settings)
+            except UnknownInputs as error:
+                if self._disk and self._is_unchanged():  # Finding that out again would import onnx.
+                    self._disk.note(disk_key, json.dumps([error.problems, error.readable]))
+                raise
 
         # The caller may destroy a CUDA stream, so a session that launches on one must not outlive the executor.
         memory = self._memory if settings.cuda_stream is None else None
@@ -114,13 +122,16 @@ class Loader:
                 with serialized(model) as content:
                     session = Session(content, plan, settings)
             # Weights are views of their files, and have only now been read.
-            if (self.source.is_file or not self._is_fresh) and self.source.digest(self._disk) != self._digest:
+            if not self._is_unchanged():
                 raise FileError(f"{self.source.name} has changed since it was opened. Make a new Executor.")
             if disk and scratch and is_saved:
                 about = {"model": self.source.name, "device": str(settings.device)}
                 with tracing.span("write disk cache", "cache"):
                     disk.store(key, scratch, about, {"plan": plan.to_json(), "facts": facts})
         return Program(session, facts)
+
+    def _is_unchanged(self) -> bool:
+        return (self._is_fresh and not self.source.is_file) or self.source.digest(self._disk) == self._digest
 
     def _convert(self, conversion: Conversion) -> tuple[Converted, list[str]]:
         """With the warnings, which those who get the model from a cache must hear too."""

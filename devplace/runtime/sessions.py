@@ -138,7 +138,12 @@ class Session:
 
     def failure(self, error: Exception) -> DevplaceError:
         """An error of a run, in the terms of the source net."""
-        return RunError(f"{self._culprit(error)} failed: {plain_message(error)}. Check the inputs' shapes and values.")
+        message, remedy = plain_message(error), "Check the inputs' shapes and values."
+        if "Failed to allocate" in message or "bad_alloc" in message:
+            remedy = "Use a smaller input or batch."
+        elif self.device != CPU and "NOT_IMPLEMENTED" in str(error):
+            remedy = f"Keep it on the CPU with --fallback. {backend_of(self.device).remedy}".strip()
+        return RunError(f"{self._culprit(error)} failed: {message}. {remedy}")
 
     def _culprit(self, error: Exception) -> str:
         name, kernel = failing_node(error)

@@ -55,7 +55,9 @@ class Converted(NamedTuple):
 class UnknownInputs(ConversionError):
     """The net does not tell the types or ranks of its inputs, but arrays for them will."""
 
-    readable: Sequence[str] = ()
+    def __init__(self, problems: Sequence[str], readable: Sequence[str]) -> None:
+        super().__init__(*problems)
+        self.readable = readable
 
 
 class Source(ABC):
@@ -123,9 +125,7 @@ class _Net(Source):
         try:
             infer_signature(model, conversion.inputs, outputs)
         except ConversionError as error:
-            unknown = UnknownInputs(*error.problems)
-            unknown.readable = readable
-            raise unknown from None
+            raise UnknownInputs(error.problems, readable) from None
         exported = export(model, conversion.inputs, outputs, int8=conversion.int8, rules=conversion.rules)
         used_rules = map(find_rule, {op.type for net in (model.net, model.init) for op in net.walk()})
         has_plugins = any(rule is not None and rule.family == "user" for rule in used_rules)

@@ -197,6 +197,13 @@ def test_a_conversion_s_warning_is_repeated_on_a_hit():
             assert from_disk(odd)[1] == is_warm
 
 
+def test_a_net_that_does_not_tell_its_inputs_is_not_read_again(monkeypatch):
+    model, feeds = Model(Net((Op.make("Div", ["a", "b"], "c"),))), {"a": np.int32([7]), "b": np.int32([2])}
+    Executor(model, cache=False).run(feeds)
+    monkeypatch.delattr(loader.Loader, "_convert")
+    assert Executor(model, cache=False).run(feeds)["c"].tolist() == [3]
+
+
 def test_placement_holds_on_a_hit():
     x, options = normal(1, 2, 8, 8), {"device": use_webgpu(), "fallback": ["norm"]}
     (cold, _), (warm, is_hit) = from_disk(conv_net(), **options), from_disk(conv_net(), **options)

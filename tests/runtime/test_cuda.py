@@ -7,6 +7,7 @@ import subprocess
 import onnx
 import pytest
 
+from devplace.devices import DEFAULT_FALLBACK
 from tests.support.command_line import DEVPLACE
 from tests.support.cuda_stub import cuda_calls, cuda_environment, run_over_cuda_stub
 from tests.support.onnx_models import conv_net, parse
@@ -26,7 +27,7 @@ for attempt in ("cold", "warm"):
     report[attempt] = where(executor)
     report[attempt + " hit"] = "disk cache hit" in [event["name"] for event in trace.events]
 
-placed = devplace.Executor(devplace.place(devplace.load(sys.argv[2]), "cuda:0", fallback=["MaxPool"]), "cuda:1")
+placed = devplace.Executor(devplace.place(devplace.load(sys.argv[2]), "cuda:0", fallback=["Softmax"]), "cuda:1")
 report["placed"] = [(node.source.split()[0], node.planned, node.actual) for node in placed.assignment.nodes]
 
 executor = devplace.Executor(f"{folder}/copy.onnx", "cuda:1")
@@ -59,7 +60,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def report(folder, pytestconfig):
-    return run_over_cuda_stub(SCRIPT, folder, pytestconfig.rootpath / "sample_nets/digits", log=folder / "log")
+    return run_over_cuda_stub(SCRIPT, folder, pytestconfig.rootpath / "sample_nets/detector", log=folder / "log")
 
 
 def test_the_provider_partitions_as_planned_also_from_the_disk_cache(report):
@@ -74,7 +75,8 @@ def test_a_placed_net_keeps_its_placement(report):
     places = {}
     for source, planned, actual in report["placed"]:
         places.setdefault(source, set()).update({planned, actual} - {None})
-    assert (places["MaxPool"], places["Conv"], places["FC"]) == ({"cpu"}, {"cuda:1"}, {"cuda:1"})
+    assert [places[source] for source in (*DEFAULT_FALLBACK, "Softmax")] == [{"cpu"}] * 4
+    assert [places[source] for source in ("Conv", "FC")] == [{"cuda:1"}] * 2
 
 
 def test_tensors_stay_on_the_chosen_gpu(report, folder):

@@ -69,6 +69,16 @@ def test_a_placed_net_is_split_between_webgpu_and_the_cpu_as_placed():
     assert not assignment.differences
 
 
+def test_a_detector_is_not_batched_and_gives_caffe2_s_answer_from_the_disk_cache_too(cache_folder):
+    folder = DIGITS.with_name("detector")
+    for _ in range(2):
+        with Executor(folder, cache=False) as executor:
+            results = executor.submit(np.load(folder / "inputs.npz")).result()
+            assert executor.row_dependence
+        for name, answer in np.load(folder / "expected.npz").items():
+            np.testing.assert_allclose(results[name], answer, 1e-3, 1e-3)
+
+
 @pytest.mark.parametrize(
     "spell",
     [np.float64, np.asfortranarray, np.ndarray.tolist, lambda x: x.astype(">f4"), lambda x: np.tile(x, 2)[:, :6]],

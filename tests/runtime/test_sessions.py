@@ -115,6 +115,12 @@ def test_a_failure_names_the_source_operator_though_it_was_fused(size, blob):
         open_session(model).run({"x": normal(1, 2, size, size)})
 
 
+def test_running_out_of_memory_says_so():
+    session = open_session(parse("(int64[1] n) => (float[?] y) { [fill] y = ConstantOfShape(n) }"))
+    with pytest.raises(RunError, match=r"'fill' failed.*smaller input"):
+        session.run({"n": np.int64([2**58])})
+
+
 def test_a_model_that_cannot_load_gives_a_message_without_source_paths():
     with pytest.raises(RunError, match="cannot load the operator Relu 'odd'") as caught:
         open_session(parse("(int64[2] x) => (int64[2] y) { [odd] y = Relu(x) }"))
