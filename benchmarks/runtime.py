@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.harness import Row, Settings, interleave, run_process, seconds
+from benchmarks.public_nets import net_folder
 from devplace.export import to_onnx
 from devplace.net import Model, Net, Op
 from devplace.runtime import Executor, ExecutorCache
@@ -48,7 +49,7 @@ def rows(settings: Settings, calls: int = 1_000_000) -> Iterator[Row]:
     yield batching(settings, calls // 200)
     yield warm_call(settings, calls // 500)
     if settings.nets is not None:
-        yield first_result(settings, settings.nets / "resnet50")
+        yield first_result(settings, net_folder(settings.nets / "resnet50", settings.scratch))
     if sys.platform == "linux":
         yield memory(calls)
 

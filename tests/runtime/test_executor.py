@@ -265,7 +265,7 @@ def test_sixteen_threads_with_bad_requests_and_evictions_each_get_their_own_answ
 def test_work_on_a_stream_runs_in_order_and_an_event_orders_two_streams(device):
     executor, first, second = Executor(parse(DOUBLE), device), Stream(device), Stream(device)
     gate = threading.Event()
-    buffers = [executor.to_device(np.float32([start])) for start in (1, 0, 0)]
+    buffers = [executor.to_device(np.float32([1])), *(DeviceTensor.zeros([1], "float32", device) for _ in range(2))]
     first.submit(gate.wait, 60)
     with devplace.stream(first):
         for source, target in pairwise(buffers):
