@@ -66,6 +66,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "And": np.logical_and,
     "Ceil": np.ceil,
+    "Clip": lambda x, low=None, high=None: np.clip(x, low, high),
     "Concat": lambda *parts, axis: np.concatenate(parts, axis),
     "Div": _divide,
     "Equal": np.equal,

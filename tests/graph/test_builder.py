@@ -58,6 +58,7 @@ def test_reshapes_with_free_sizes_also_take_empty_tensors(batch):
     [
         lambda a, b: a // b,
         lambda a, b: a % b,
+        lambda a, b: a.g.op("Clip", a, -4, 5) + a.g.op("Clip", b, 0),
         lambda a, b: a.slice(0, -1, None, -2),
         lambda a, b: a.gather(b % 3),
         lambda a, b: a.g.where(a > b, a, -b),
