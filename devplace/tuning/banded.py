@@ -43,4 +43,5 @@ def _written_rows(down: Sweep, across: Sweep, size: tuple[int, int]) -> Array:
 def _band(sweep: Sweep, tiles: int, places: Array) -> Array:
     """Shaped [points x tiles, length], for an axis whose coordinates lie at these places."""
     reads = sweep.positions(tiles)[:, :, None] == np.argsort(places)
-    return np.einsum("po,tol->ptl", sweep.encode, reads).reshape(-1, len(places))
+    band: Array = np.einsum("po,tol->ptl", sweep.encode, reads)
+    return band.reshape(-1, len(places))

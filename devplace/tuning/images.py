@@ -83,7 +83,7 @@ def rows_at(rows: Array, down: Array, across: Array) -> Array:
     """The rows at coordinates given as [position, tap], shaped [down, across, tap down, tap across]."""
     framed = np.pad(rows, 1, constant_values=OUTSIDE)
     down, across = (np.clip(at, -1, size) + 1 for at, size in zip((down, across), rows.shape, strict=True))
-    return framed[down[:, None, :, None], across[None, :, None, :]]
+    return cast(Array, framed[down[:, None, :, None], across[None, :, None, :]])
 
 
 def tap_positions(window: Window, outputs: int) -> Array:

@@ -31,6 +31,6 @@ def absorb_transposes(graph: ir.Graph, parameters: Collection[str]) -> dict[str,
             continue
         [node] = readers
         if node.op_type == "Transpose" and "perm" in node.attributes and node.outputs[0].shape is not None:
-            layouts[value.name] = Layout(tuple(node.attributes.pop("perm").as_ints()))
+            layouts[value.name or ""] = Layout(tuple(node.attributes.pop("perm").as_ints()))
             node.op_type, value.shape = "Identity", node.outputs[0].shape.copy()
     return layouts
