@@ -62,6 +62,9 @@ def image_shape(draw, channels=None):
 
 def channels_last_window(draw, legacy_pads):
     kernel, args = window(draw, 2, legacy_pads)
+    if args["legacy_pad"] in (2, 3):
+        # A stride beyond the kernel would give QNNPACK negative pads, or windows that hold nothing.
+        args = with_strides(args, [draw.int(1, size) for size in kernel])
     return kernel, {**args, "order": "NHWC"}
 
 
@@ -138,8 +141,6 @@ def activation(draw, op_type):
 def pool(draw, op_type):
     net, own = Net(draw), scale(draw)
     kernel, args = channels_last_window(draw, (1, 2, 3))
-    if args["legacy_pad"] in (2, 3):
-        args = with_strides(args, [draw.int(1, size) for size in kernel])
     if kernel == [1, 1] or draw.int(0, 7) == 0:
         args = {"order": "NHWC", "global_pooling": 1}
     result = own if "Max" in op_type or draw.flag() else scale(draw)

@@ -1,5 +1,7 @@
 """The small layers that detection nets add to the core ones."""
 
+import numpy as np
+
 from devplace.export.context import OpContext
 from devplace.export.operators.detection.lists import places_where
 from devplace.export.operators.images import nearest

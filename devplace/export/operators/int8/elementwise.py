@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def _between_convolutions(combine: Callable[..., Value], *inputs: Quantized) -> 
     """Images are combined with their channels first, so that the transposes around them cancel."""
     if inputs[0].integers.rank != 4:
         return combine(*inputs)
-    return combine(*(Quantized(x.integers.move_axis(-1, 1), x.scale, x.zero_point) for x in inputs)).move_axis(1, -1)
+    return combine(*(replace(x, integers=x.integers.move_axis(-1, 1)) for x in inputs)).move_axis(1, -1)
 
 
 def _probability_target(op: OpContext) -> Target:

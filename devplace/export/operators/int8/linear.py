@@ -4,6 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -40,8 +41,7 @@ def fully_connected(
     if (axis, axis_w) != (1, 1):
         op.warn("its axis and axis_w are ignored, as Caffe2 ignores them.")
     g, target = op.g, Target.of(op)
-    rows = Quantized(x.integers.flatten(), x.scale, x.zero_point)
-    weights = Quantized(w.integers.flatten().transpose(), w.scale, w.zero_point)
+    rows, weights = replace(x, integers=x.integers.flatten()), replace(w, integers=w.integers.flatten().transpose())
     bias = _bias(op, x, w, b)
     if is_qdq(op):
         return target.holding(target.quantize(g.op("Gemm", real_values(rows), real_values(weights), real_values(bias))))
@@ -70,7 +70,7 @@ def _convolve(
 def _exact_sums(
     op: OpContext, apply: _Convolve, x: Quantized, w: Quantized, bias: Value, group: int, summed_axis: int
 ) -> Value:
-    """By float32 convolutions, which are several times faster than ConvInteger, and exact while their sums are small."""
+    """By float32 convolutions, which ONNX Runtime has far better kernels for. Small enough sums are exact."""
     inputs, weights = centred(x), centred(w)
     reach = _reach(op, x, w, summed_axis)
     largest_bias = math.inf if bias.constant is None else np.abs(bias.constant.astype(np.int64))

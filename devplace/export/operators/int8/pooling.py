@@ -1,6 +1,7 @@
 """Int8 pooling of windows and of regions."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -62,7 +63,9 @@ def roi_align(op: OpContext, x: Quantized, rois: Value) -> Quantized:
     g, target, alignment, planes = op.g, Target.of(op), Alignment.of(op), planar(op, x)
     check_columns(op, rois, UPRIGHT, UPRIGHT + 1)
     if is_qdq(op):
-        return target.holding(target.quantize(alignment.natively(real_values(planes), rois)).move_axis(1, -1))
+        # In Caffe2, a sample outside the image is the integer 0, and not the zero point.
+        pooled = alignment.natively(real_values(replace(planes, zero_point=0)), rois) - x.zero_point * x.scale
+        return target.holding(target.quantize(pooled).move_axis(1, -1))
     powers_of_two = g.constant(0.5 ** np.arange(2 * _MULTIPLIER_BITS))
 
     def mean(samples: Samples) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -69,7 +70,7 @@ def planar(op: OpContext, x: Quantized) -> Quantized:
     """An image or a kernel of the operator, with the channels first."""
     if not is_channels_last(op, "NHWC") or x.integers.rank != 4:
         raise op.error("Caffe2 has it only for 4-D tensors in NHWC order. Correct the net.")
-    return Quantized(x.integers.move_axis(-1, 1), x.scale, x.zero_point)
+    return replace(x, integers=x.integers.move_axis(-1, 1))
 
 
 def rearranged(op: OpContext, x: Quantized, integers: Value) -> Quantized:
@@ -81,7 +82,7 @@ def rearranged(op: OpContext, x: Quantized, integers: Value) -> Quantized:
             f"it cannot change the scale {x.scale:g} and zero point {x.zero_point} of its input. "
             "Make Y_scale and Y_zero_point the same."
         )
-    return Quantized(integers, x.scale, x.zero_point)
+    return replace(x, integers=integers)
 
 
 @rule("Int8Quantize")
@@ -97,7 +98,8 @@ def quantize(op: OpContext, x: Value) -> Quantized:
 @rule("Int8Dequantize", ignores=["Y_scale", "Y_zero_point"])
 def dequantize(op: OpContext, x: Quantized) -> Value:
     _check_engine(op)
-    return real_values(x) if op.options.int8 == "qdq" else centred(x) * x.scale
+    # No DequantizeLinear in either form: ONNX Runtime aborts when it moves one past a Transpose that an If reads.
+    return centred(x) * x.scale
 
 
 def _check_engine(op: OpContext) -> None:

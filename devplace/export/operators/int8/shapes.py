@@ -45,7 +45,7 @@ def transpose(op: OpContext, x: Quantized, *, axes: Sequence[int] = ()) -> Quant
 
 @rule("Int8Slice")
 def sliced(op: OpContext, x: Quantized, *bounds: Value) -> Quantized:
-    if all([op.has(name) for name in ("dim", "start_idx", "end_idx")]) and not bounds:
+    if sum(map(op.has, ("dim", "start_idx", "end_idx"))) == 3 and not bounds:
         op.handled.update(("starts", "ends"))
         starts, ends = [0] * x.integers.rank, [-1] * x.integers.rank
         axis = x.integers.axis(op.arg("dim", int))
