@@ -136,6 +136,12 @@ def test_a_malformed_operator_is_refused(op_type, shapes, outputs, args, message
         to_onnx(model, inputs)
 
 
+@pytest.mark.parametrize("op_type", ["PSRoIPool", "HeatmapMaxKeypoint"])
+def test_the_ranks_of_a_heads_inputs_are_inferred(op_type):
+    proto = to_onnx(model_of(Op.make(op_type, ["maps", "boxes"], "y")))
+    assert [len(value.type.tensor_type.shape.dim) for value in proto.graph.input] == [4, 2]
+
+
 def test_the_transform_of_early_releases_gets_a_warning():
     with pytest.warns(DevplaceWarning, match="correct_transform_coords=0"):
         to_onnx(with_arguments(devplace.load(DETECTOR), "BBoxTransform", correct_transform_coords=0))

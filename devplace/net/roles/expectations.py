@@ -35,7 +35,7 @@ class Expectation(NamedTuple):
 
 _Reader = Callable[[Op, Expectation, WeightShapes], Sequence[Expectation]]
 _READERS: dict[str, _Reader] = {}
-_OF_BOXES = ("RoI", "Int8RoI", "GenerateProposals", "BBox", "BoxWith")
+_OF_BOXES = ("RoI", "PSRoI", "Int8RoI", "GenerateProposals", "BBox", "BoxWith")
 _NOTHING = Expectation()
 _FLOATS = Expectation("float32")
 _PER_SAMPLE = Expectation("int32", (BATCH,), is_data=True)
@@ -260,10 +260,10 @@ def _proposals(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[E
     return [_image(op, anchors or None), _image(op, anchors * box or None), IMAGE_INFO]
 
 
-@_reads("RoIAlign RoIPool RoIPoolF RoIAlignRotated")
+@_reads("RoIAlign RoIPool RoIPoolF RoIAlignRotated PSRoIPool Int8RoIAlign")
 def _regions(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     boxes = Expectation("float32", (None, None), is_data=True)
-    return [*_window(op, result, weights), boxes]
+    return [*_window(op, _NOTHING if op.type == "PSRoIPool" else result, weights), boxes]
 
 
 @_reads("BBoxTransform")
@@ -274,6 +274,11 @@ def _box_transform(op: Op, result: Expectation, weights: WeightShapes) -> Sequen
 @_reads("BoxWithNMSLimit")
 def _box_limit(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     return [*[Expectation("float32", (None, None), is_data=True)] * 2, Expectation("float32", (BATCH,))]
+
+
+@_reads("HeatmapMaxKeypoint")
+def _heat_maps(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
+    return [Expectation("float32", (None,) * rank, is_data=True) for rank in (4, 2)]
 
 
 @_reads("PackedInt8BGRANHWCToNCHWCStylizerPreprocess")

@@ -28,8 +28,8 @@ class Samples(NamedTuple):
     """Bins by 1 by neighbours."""
     pixels: Value
     """Bins by neighbours by channels."""
-    count: Value
-    """Of samples in a bin."""
+    per_bin: Value
+    """The number of samples in a bin."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def roi_align_rotated(op: OpContext, x: Value, rois: Value) -> Value:
     check_columns(op, rois, ROTATED, ROTATED + 1)
 
     def mean(samples: Samples) -> Value:
-        return (samples.weights @ samples.pixels) / op.g.op("Max", samples.count, 1).cast(np.float32)
+        return (samples.weights @ samples.pixels) / op.g.op("Max", samples.per_bin, 1).cast(np.float32)
 
     y = Alignment.of(op).in_turns(channels_first(op, x).move_axis(1, -1), rois, ROTATED, mean)
     return in_own_order(op, y.move_axis(-1, 1))

@@ -51,7 +51,7 @@ def fully_connected(
 
 def _bias(op: OpContext, x: Quantized, w: Quantized, b: Quantized) -> Quantized:
     """Caffe2 adds the integers to the sums, whatever scale they state."""
-    if (x.integers.dtype, w.integers.dtype, b.integers.dtype) != (np.uint8, np.uint8, np.int32):
+    if [blob.integers.dtype.name for blob in (x, w, b)] != ["uint8", "uint8", "int32"]:
         raise op.error("its weight must come from an Int8GivenTensorFill, and its bias from an Int8GivenIntTensorFill.")
     return Quantized(b.integers.ravel(), float(np.float32(x.scale) * np.float32(w.scale)), 0)
 

@@ -70,7 +70,7 @@ def roi_align(op: OpContext, x: Quantized, rois: Value) -> Quantized:
 
     def mean(samples: Samples) -> Value:
         weights = g.op("Round", samples.weights * HIGHEST).cast(np.uint8)
-        count = samples.count.cast(np.float64)
+        count = samples.per_bin.cast(np.float64)
         sums = g.op("MatMulInteger", weights, samples.pixels).cast(np.float64) - count * (x.zero_point * HIGHEST)
         factor = x.scale / (g.op("Max", count, 1) * (target.scale * HIGHEST))
         last_bit = g.where(powers_of_two > factor, powers_of_two, 1).reduce("Min")
