@@ -89,7 +89,7 @@ class Value:
         """As in NumPy: 0 is a size, and -1 takes the rest (which fails at run time beside a size of 0)."""
         free = [axis for axis, dim in enumerate(dims) if isinstance(dim, Value) and dim.constant is None]
         target = self.g.sizes(dims)
-        sizes = target.elements or (None,) * len(dims)
+        sizes = target.elements or tuple((self.g.sizes([dim]).elements or (None,))[0] for dim in dims)
         if sizes == self.known_shape:
             return self
         if not free or 0 in sizes:

@@ -26,7 +26,7 @@ def expand(step: Step, x: Value, shape: Value) -> Gradients:
 @rule("Tile")
 def tile(step: Step, x: Value, repeats: Value) -> Gradients:
     dims = [size for axis in range(x.rank) for size in (_element(repeats, axis), x.dim(axis))]
-    return [step.g.op("Reshape", step.dy, step.g.sizes(dims), allowzero=1).sum(range(0, 2 * x.rank, 2))]
+    return [step.dy.reshape(dims).sum(range(0, 2 * x.rank, 2))]
 
 
 @rule("Range")
