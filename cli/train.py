@@ -115,7 +115,7 @@ def command(
     given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning}
     given["strategy_options"] = _pairs(strategy_options or [])
     names = (field.name for field in dataclasses.fields(Settings))
-    settings = {name: given[name] for name in names if given[name] not in (None, ())}
+    settings: dict[str, Any] = {name: given[name] for name in names if given[name] not in (None, ())}
     image_texts = (image_size, channel_order, mean, scale, image_resize)
     image_options = images.image_options(*image_texts) if any(text is not None for text in image_texts) else None
     trainer = Trainer(

@@ -40,18 +40,17 @@ class ProgressDisplay:
             f"step {progress.step}/{progress.steps}  loss {progress.loss:.4g}  "
             f"{progress.samples_per_second:,.0f} samples/s  {_duration(progress.seconds_left)} left"
         )
-        held_out = (
-            progress.evaluation and f"step {progress.step}  epoch {progress.epoch}  {_scores(progress.evaluation)}"
-        )
+        scores = _scores(progress.evaluation) if progress.evaluation else ""
+        held_out = scores and f"step {progress.step}  epoch {progress.epoch}  {scores}"
         if self._is_live:
             self._draw(progress, status, held_out)
         elif time.monotonic() >= self._due or progress.step == progress.steps:
-            note(f"{status}  {_scores(progress.evaluation)}" if progress.evaluation else status)
+            note(f"{status}  {scores}".rstrip())
             self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
         elif held_out:
             note(held_out)
 
-    def _draw(self, progress: "Progress", status: str, held_out: str | None) -> None:
+    def _draw(self, progress: "Progress", status: str, held_out: str) -> None:
         import shutil
 
         width = shutil.get_terminal_size().columns - 1

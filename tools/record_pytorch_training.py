@@ -61,19 +61,22 @@ def export(model, example, path, **options):
     torch.onnx.export(model.eval(), (example,), path, input_names=["data"], output_names=["logits"], **options)
     proto = onnx.load(path)
     for node in proto.graph.node:  # Their stack traces are large, and hold this machine's paths.
+        kept = [entry for entry in node.metadata_props if entry.key.endswith("name_scopes")]
         node.ClearField("metadata_props")
+        node.metadata_props.extend(kept)
         node.ClearField("doc_string")
     proto.graph.ClearField("metadata_props")
     onnx.save(proto, path)
 
 
-def record(name, make, optimizer_of, arguments, **export_options):
+def record(name, make, optimizer_of, arguments, perturbed="", **export_options):
     torch.manual_seed(0)
     model, data, labels = make()
     with torch.no_grad():
-        for parameter in model.parameters():  # The exporter ties parameters that are equal.
-            parameter += 0.05 * torch.randn_like(parameter)
-        model(data)  # The same goes for running statistics.
+        for key, parameter in model.named_parameters():
+            if key.endswith(perturbed):  # The exporter merges parameters that are equal, and drops a bias of zeros.
+                parameter += 0.05 * torch.randn_like(parameter)
+        model(data)  # It would merge the running statistics too.
     folder = FOLDER / name
     folder.mkdir(parents=True, exist_ok=True)
     export(model, data[:BATCH], folder / "model.onnx", **export_options)
@@ -110,6 +113,7 @@ def main():
     record("resnet", resnet, sgd, sgd_arguments, optimize=False, **dynamo)
     record("resnet_torchscript", resnet, sgd, sgd_arguments, training=torch.onnx.TrainingMode.TRAINING, **torchscript)
     record("transformer", transformer, adamw, adamw_arguments, **dynamo)
+    record("transformer_merged", transformer, adamw, adamw_arguments, perturbed="out_proj.bias", **dynamo)
 
 
 if __name__ == "__main__":

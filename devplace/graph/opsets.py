@@ -33,6 +33,7 @@ def to_current_opset(model: ir.Model) -> ir.Model:
 def _upgraded(model: ir.Model, version: int) -> ir.Model:
     graph = model.graph
     inputs = {value.name for value in graph.inputs}
+    notes = {name: value.metadata_props for name, value in graph.initializers.items()}
     weights = {
         name: value.const_value
         for name, value in graph.initializers.items()
@@ -43,6 +44,10 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
         if name not in inputs:
             value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())
             graph.inputs.append(value)
+    for value in (value for body in model.graphs() for value in body.initializers.values()):
+        # A message does not say in which folder its external data lies.
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.const_value.dtype, name=value.name)
     try:
         result = ir.from_proto(version_converter.convert_version(ir.to_proto(model), OPSET))
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
@@ -59,6 +64,8 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
     facts = {value.name: node.metadata_props for node in graph.all_nodes() for value in node.outputs[:1]}
     for node in result.graph.all_nodes():
         node.metadata_props.update(facts.get(node.outputs[0].name, {}))
+    for name, value in result.graph.initializers.items():
+        value.metadata_props.update(notes.get(name, {}))
     result.metadata_props.update(model.metadata_props)
     return result
 

@@ -1,5 +1,6 @@
 """ONNX Runtime sessions that run where they were asked to, and can say where each node went."""
 
+import functools
 import shutil
 import tempfile
 import warnings
@@ -54,6 +55,8 @@ class SessionSettings:
     threads: int | None = None
     spin: bool = True
     cuda_stream: int | None = None
+    pooled: bool = False
+    """Its working memory on the host comes from one pool of the process. That suits sessions that take turns."""
 
     def __post_init__(self) -> None:
         if self.threads is not None and self.threads < 1:
@@ -202,6 +205,11 @@ def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | 
     entries = {"session.intra_op.allow_spinning": str(int(settings.spin))}
     if settings.device != CPU:
         entries["session.record_ep_graph_assignment_info"] = "1"
+    if settings.pooled:
+        _register_pool()
+        entries["session.use_env_allocators"] = "1"
+        # A pattern is a second allocation of all that the first run used.
+        options.enable_mem_pattern = False
     if optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if save_optimized:
@@ -211,3 +219,9 @@ def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | 
     for key, value in entries.items():
         options.add_session_config_entry(key, value)
     return options
+
+
+@functools.cache
+def _register_pool() -> None:
+    host = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(host, None)

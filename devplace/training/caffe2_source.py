@@ -33,7 +33,8 @@ class Caffe2Source:
         self._model = model
         self._roles = TrainingNet(model.net.ops, model.weights)
         self._flow = self._roles.flow
-        self.name, self.files = model.source or "the net", model.files
+        self.name = model.source or "the net"
+        self.files: Sequence[Path] = model.files
         self.outputs = find_outputs(model)
         self.blobs: Collection[str] = self._flow.written
 

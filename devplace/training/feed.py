@@ -90,7 +90,7 @@ class Feed:
         if (classes := self._classes) is None:
             return
         labels = self.dataset.select([classes.labels])
-        stride = max(1, _LABELS_AT_A_TIME // int(np.prod((labels.specs[classes.labels].shape or ())[1:])))
+        stride = max(1, _LABELS_AT_A_TIME // labels.take([0])[classes.labels].size)
         for start in range(rows.start, rows.stop, stride):
             values = labels.take(np.arange(start, min(start + stride, rows.stop)))[classes.labels]
             if (wrong := ((values < 0) | (values >= classes.count)) & (values != classes.ignored)).any():

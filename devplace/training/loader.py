@@ -1,7 +1,7 @@
 """Reading the coming steps' samples while the present step runs."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -32,7 +32,7 @@ class Loader:
         step_bytes = max(samples, 1) * (feed.sample_bytes + (masks.sample_bytes if masks else 0))
         self._chunk_steps = min(math.ceil(_CHUNK_BYTES / max(step_bytes, 1)), _MOST_STEPS)
 
-    def steps(self, first: int, last: int) -> Iterator[list[Batch]]:
+    def steps(self, first: int, last: int) -> Generator[list[Batch], None, None]:
         """The batches of each step from `first` to before `last`. Close it to end the reading."""
         if first >= last:
             return

@@ -1,6 +1,5 @@
 """An ONNX model as the subject of training."""
 
-import warnings
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import onnx_ir as ir
 from onnx_ir.passes.common import ShapeInferencePass
 
 from devplace.data import ImageOptions
-from devplace.errors import DevplaceWarning, UsageError
+from devplace.errors import UsageError
 from devplace.export.inputs import InputSpecs
 from devplace.graph import Builder, metadata
 from devplace.graph.cleanup import remove_unused
@@ -20,6 +19,7 @@ from devplace.tensors import Array, TensorSpec
 from devplace.training.feed import Samples
 from devplace.training.folder import ONNX_MODEL
 from devplace.training.sources import Forward, Labelled
+from devplace.training.untying import untie
 
 _LOSS_OPERATORS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
@@ -32,19 +32,15 @@ class OnnxSource:
     def __init__(self, model: ir.Model, name: str, files: Sequence[Path] = ()) -> None:
         """`model` is consumed."""
         self.name, self.files = name, files
-        # Converting the opset drops what the exporter noted of each weight.
-        notes = {key: value.metadata_props for key, value in model.graph.initializers.items()}
         self._model = model = to_current_opset(model)
         graph = model.graph
-        for key, value in graph.initializers.items():
-            value.metadata_props.update(notes.get(key, {}))
         for value in [value for value in graph.inputs if value.is_initializer()]:
             graph.inputs.remove(value)
         for node in graph:
             _set_inference_mode(node)
         remove_unused(graph)
         if model.producer_name == "pytorch":
-            _untie(graph)
+            untie(graph, _is_weight)
         ShapeInferencePass(check_type=False, strict_mode=False)(model)
         self._values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
         self.outputs = [value.name or "" for value in graph.outputs]
@@ -129,38 +125,3 @@ def _is_weight(value: ir.Value) -> bool:
     if tensor.size == 1:
         return any(node.op_type in _LAYERS + _NORMALISATIONS for node, _ in uses) or "bias" in (value.name or "")
     return bool(np.isfinite(tensor.numpy()).all())  # Attention masks hold infinities.
-
-
-def _untie(graph: ir.Graph) -> None:
-    """PyTorch's exporters merge weights that happen to be equal, as the ones and zeros of a new model are."""
-    for node in list(graph):
-        source, alias = (node.inputs[0], node.outputs[0]) if node.op_type == "Identity" else (None, None)
-        if source and alias and source.is_initializer() and not alias.is_graph_output() and _is_weight(source):
-            name, alias.name = alias.name or "", None
-            alias.replace_all_uses_with(_copy(graph, source, name))
-            graph.remove(node, safe=True)
-    untied = []
-    taken = set(ir.convenience.create_value_mapping(graph))
-    for name, value in list(graph.initializers.items()):
-        uses = value.uses()
-        if len(uses) > 1 and value.const_value and _is_weight(value) and np.ptp(value.const_value.numpy()) == 0:
-            untied.append(name)
-            for count, (node, position) in enumerate(uses[1:], 1):
-                fresh = f"{name}_{count}"
-                while fresh in taken:
-                    fresh += "_"
-                node.replace_input_with(position, _copy(graph, value, fresh))
-    if untied:
-        message = (
-            f"PyTorch's exporter has merged weights that were equal into {', '.join(map(repr, untied))}. "
-            "Each layer trains a copy of its own."
-        )
-        warnings.warn(message, DevplaceWarning, stacklevel=2)
-
-
-def _copy(graph: ir.Graph, weight: ir.Value, name: str) -> ir.Value:
-    assert weight.const_value is not None
-    tensor = ir.Tensor(weight.const_value.numpy(), name=name)
-    copy = ir.val(name, tensor.dtype, tensor.shape, const_value=tensor)
-    graph.register_initializer(copy)
-    return copy

@@ -24,8 +24,8 @@ def describe(job: Job, hosts: Sequence[int], communicator: Communicator) -> dict
     for rank, (local_rank, local_size, threads) in enumerate(places):
         sizes = job.sampler(rank, count, None).share_sizes(job.steps)
         task.require_sizes(sizes)
-        device = str(job.device(local_rank, local_size))
-        ranks.append({"rank": rank, "device": device, "threads": settings.threads or threads, "samples": sizes[0]})
+        own = str(job.device(local_rank, local_size))
+        ranks.append({"rank": rank, "device": own, "threads": settings.threads or threads, "samples": sizes[0]})
 
     device, strategy = job.device(0, hosts[0]), job.strategy()
     shapes = task.shapes(task.trainable.parameters)

@@ -26,7 +26,7 @@ class Program:
     ) -> None:
         self.sessions = [_open(stage, settings, fallback) for stage in stages]
         self._device = settings.device
-        specs = {name: spec for each in self.sessions for name, spec in (each.inputs | each.outputs).items()}
+        specs = {name: spec for each in self.sessions for name, spec in {**each.inputs, **each.outputs}.items()}
         own = [name for name in own if name in specs and name not in memory]
         self.arrays = {name: np.zeros(_shape(specs[name]), specs[name].dtype) for name in own}
         bound: dict[str, Tensor] = {**memory, **self.arrays}

@@ -55,7 +55,7 @@ class _StandIn(NDArrayOperatorsMixin):
     def __array__(self, *_: object, **__: object) -> Array:
         raise TypeError("the values are on the device")
 
-    __bool__ = __array__  # type: ignore[assignment]
+    __bool__ = __array__
 
 
 def _trace(optimizer: Optimizer, lr: float, count: int) -> tuple[_Recipe, list[float]]:

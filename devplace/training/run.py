@@ -77,7 +77,8 @@ class _Run:
         sizes = self._sampler.share_sizes(job.steps)
         task.require_sizes(sizes)
         largest_share = job.sampler(0, ranks, None).share_sizes(1)[0]
-        sessions = SessionSettings(device, settings.threads or (communicator.threads if ranks > 1 else None))
+        threads = settings.threads or (communicator.threads if ranks > 1 else None)
+        sessions = SessionSettings(device, threads, pooled=True)
         self._backward = Backward(task, settings, sessions, ranks, sizes[0] or largest_share)
         self._evaluator = job.held_out and Evaluator(
             task, job.held_out, communicator, settings, sessions, largest_share
@@ -129,9 +130,9 @@ class _Run:
         first, last = strategy.steps, self._job.steps
         evaluate_every = (settings.eval_every or self._sampler.steps_per_epoch) if self._evaluator else last
         save_every = settings.checkpoint_every or last
-        journal = folder and Journal(
-            folder.metrics, self._sampler, range(first, last), self._rate, earlier_seconds, report
-        )
+        journal = None
+        if folder is not None:
+            journal = Journal(folder.metrics, self._sampler, range(first, last), self._rate, earlier_seconds, report)
         began, loss = time.perf_counter(), None
         evaluation, spread = self._measure() if first == last else (None, None)
         with contextlib.closing(self._loader.steps(first, last)) as steps:

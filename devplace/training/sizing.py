@@ -18,20 +18,21 @@ def sized(model: ir.Model, columns: Mapping[str, TensorSpec], size: int, variabl
     """A builder on a copy of `model` that takes `size` samples. The initializers in `variables` become inputs."""
     model = model.clone()
     graph = model.graph
-    symbols: dict[object, int] = {}
+    symbols: dict[str, int] = {}
     fixed = fixed_batch(model)
     if fixed not in (None, size):
         _resize_constants(graph, fixed or 0, size)
     for value in graph.inputs:
         shape = sized_shape(columns[value.name or ""], size)
-        symbols.update((dim.value, known) for dim, known in zip(value.shape or (), shape, strict=False) if _named(dim))
+        declared = zip(value.shape or (), shape, strict=False)
+        symbols.update((str(dim), known) for dim, known in declared if not isinstance(dim, int) and dim.value)
         value.shape = ir.Shape(shape)
     for node in graph.all_nodes():
         for value in node.outputs:
             if fixed not in (None, size):
                 value.shape = None
             elif value.shape is not None:
-                value.shape = ir.Shape([symbols.get(dim.value, dim) if _named(dim) else dim for dim in value.shape])
+                value.shape = ir.Shape([symbols.get(str(dim), dim) for dim in value.shape])
     for name in variables:
         value = graph.initializers.pop(name)
         tensor, value.const_value = value.const_value, None
@@ -63,7 +64,7 @@ def mask_inputs(
         larger = sized(model, columns, size + 1)
     except TrainingError:
         larger = None  # The model takes only its own batch size.
-    masks = {}
+    masks: dict[str, MaskInput] = {}
     for name in dropouts:
         node = g[name].ir.producer()
         assert node is not None
@@ -116,14 +117,10 @@ def _resize_constants(graph: ir.Graph, old: int, new: int) -> None:
         if not all(value is not None and value.shape and value.shape[0] == old for value in (x, node.outputs[0])):
             raise TrainingError(
                 f"the model takes batches of exactly {old}, because of {describe(node)}, and a rank would get {new} "
-                f"samples. Export it with a free batch size, or make the share of each rank {old} at every step."
+                f"samples. Export it with a free batch size, or give each rank {old} at a time and use --accumulate."
             )
         if sizes[0] > 0:
             name = f"{node.outputs[0].name}/sizes"
             resized = ir.val(name, const_value=ir.Tensor(np.array([new, *sizes[1:]], np.int64), name=name))
             graph.register_initializer(resized)
             node.replace_input_with(1, resized)
-
-
-def _named(dim: int | ir.SymbolicDim) -> bool:
-    return isinstance(dim, ir.SymbolicDim) and dim.value is not None

@@ -84,7 +84,8 @@ def _model_of(
         name="stage",
     )
     opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in whole.opset_imports.items()]
-    return onnx.helper.make_model(ir.serde.serialize_graph(view), opset_imports=opsets, ir_version=whole.ir_version)
+    graph = ir.serde.serialize_graph(view)  # type: ignore[arg-type]
+    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=whole.ir_version)
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:

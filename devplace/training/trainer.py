@@ -1,6 +1,7 @@
 """`Trainer`. ONNX and ONNX Runtime are imported only by the processes that train, not by one that starts ranks."""
 
 import contextlib
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from devplace.net import Model
     from devplace.training.feed import Data
     from devplace.training.job import Job
+
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class Trainer:
@@ -94,7 +97,7 @@ class Trainer:
     @contextlib.contextmanager
     def _as_rank(self) -> Iterator[Communicator]:
         communicator = connect(self.settings.stall_seconds)
-        with communicator.guard(), warnings.catch_warnings():
+        with communicator.guard(), warnings.catch_warnings(), _rare_collections():
             if communicator.rank:
                 warnings.simplefilter("ignore", DevplaceWarning)
             yield communicator
@@ -128,3 +131,14 @@ class Trainer:
             raise UsageError("--eval-every needs --eval-data.")
         if settings.device:
             Device.parse(settings.device)
+
+
+@contextlib.contextmanager
+def _rare_collections() -> Iterator[None]:
+    """Importing and building graphs make many objects that live on, and each collection would walk them all again."""
+    earlier = gc.get_threshold()
+    gc.set_threshold(earlier[0] and max(earlier[0], _OBJECTS_BETWEEN_COLLECTIONS))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*earlier)

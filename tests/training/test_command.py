@@ -3,14 +3,17 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from devplace import NetBuilder, Op
 from devplace.training.curves import draw_curves
 from tests.support.command_line import devplace_command
+from tests.support.formats import DATA_FIXTURES
 from tests.support.training_runs import (
     DIGITS,
     UNTRAINED_DIGITS,
@@ -145,3 +148,17 @@ def test_the_process_that_starts_ranks_does_not_import_onnx(small, tmp_path):
         main()"""
     command = [sys.executable, "-P", "-c", script, "train", *small, "--ranks", "2", "-o", tmp_path / "run"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "set()\n"
+
+
+def test_a_database_that_real_caffe2_wrote_feeds_a_nets_reader(tmp_path):
+    net = NetBuilder()
+    pixels, label = net.input("pixels", "uint8", ["N", 1, 4, 4]), net.input("digit", "int32", ["N"])
+    logits = net.fc(net.op("Scale", net.op("Cast", pixels, to=1), scale=1 / 256), "logits", (16, 3))
+    model = net.finish(*net.ops("SoftmaxWithLoss", [logits, label], ["out", "loss"]))
+    ops = (Op.make("TensorProtosDBInput", "reader", [pixels, label], batch_size=4), *model.net.ops)
+    model = replace(model, net=replace(model.net, ops=ops, external_inputs=()), value_info={})
+    as_read = np.load(DATA_FIXTURES / "train_as_read.npz")
+    arguments = [*saved(tmp_path, model, {"pixels": as_read["data"], "digit": as_read["label"]}), "--batch-size", 5]
+    devplace_command("train", *arguments, "-o", tmp_path / "arrays")
+    devplace_command("train", *arguments, "--data", DATA_FIXTURES / "train.minidb", "-o", tmp_path / "database")
+    assert_same_run(tmp_path / "database", tmp_path / "arrays", 0)

@@ -100,3 +100,18 @@ def test_a_model_exported_in_training_mode_is_saved_for_inference(tmp_path):
     trainer.fit(tmp_path)
     expected = DATA["data"] @ initializers(tmp_path)["w"]
     np.testing.assert_allclose(run_stock(tmp_path / "model.onnx", DATA)["y"], expected, atol=1e-5)
+
+
+def test_a_module_that_is_called_twice_keeps_one_weight():
+    model = model_of("m (float[N, 6] data) => (float[N, 6] y) { h = MatMul(data, w) y = MatMul(h, w) }", w=(6, 6))
+    model.producer_name = "pytorch"
+    for call, node in enumerate(model.graph.node):
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=f"['', 'layer', 'linear_{call}']")
+    assert list(Trainer(model, DATA).plan()["parameters"]) == ["w"]
+
+
+def test_weights_in_a_file_beside_the_model(tmp_path):
+    onnx.save(reshaping("N"), tmp_path / "split.onnx", save_as_external_data=True, size_threshold=0, location="weights")
+    Trainer(tmp_path / "split.onnx", DATA).fit(tmp_path / "split")
+    Trainer(reshaping("N"), DATA).fit(tmp_path / "whole")
+    assert_close(initializers(tmp_path / "split"), initializers(tmp_path / "whole"), 0)

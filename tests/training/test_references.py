@@ -25,7 +25,7 @@ def test_it_ends_at_the_weights_of_caffe2(name, tuning, tmp_path):
     assert_like_caffe2(name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["resnet", "resnet_torchscript", "transformer"])
+@pytest.mark.parametrize("name", ["resnet", "resnet_torchscript", "transformer", "transformer_merged"])
 def test_it_follows_pytorch(name, tmp_path):
     arguments, record = recorded(PYTORCH_RUNS / name)
     devplace_command("train", *arguments, "-o", tmp_path)
