@@ -9,7 +9,7 @@ import typer
 from devplace.errors import UsageError
 
 from . import data_options as images
-from .options import FallbackOption, InitOption, InputsOption, JsonOption, parse_inputs, refuse_overwriting
+from .options import FallbackOption, InitOption, InputsOption, JsonOption, RulesOption, parse_inputs, refuse_overwriting
 from .profiling import ProfileOption, profiled
 from .train_output import ProgressDisplay, print_plan, print_result
 
@@ -33,6 +33,7 @@ def command(
     out: Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="The folder for the results.")] = None,
     init: InitOption = None,
     inputs: InputsOption = None,
+    rules: RulesOption = None,
     loss: Annotated[
         str | None, _option("--loss", "BLOB", "A blob of the net, cross-entropy or mse. Chosen where it is clear.")
     ] = None,
@@ -119,9 +120,16 @@ def command(
     image_texts = (image_size, channel_order, mean, scale, image_resize)
     image_options = images.image_options(*image_texts) if any(text is not None for text in image_texts) else None
     trainer = Trainer(
-        net, data, eval_data=eval_data, init=init, inputs=parse_inputs(inputs), images=image_options, **settings
+        net,
+        data,
+        eval_data=eval_data,
+        init=init,
+        inputs=parse_inputs(inputs),
+        rules=rules or (),
+        images=image_options,
+        **settings,
     )
-    refuse_overwriting([profile], [net, init, data, eval_data])
+    refuse_overwriting([profile], [net, init, data, eval_data, *(rules or ())])
     starts_ranks = must_launch(ranks)
     if dry_run:
         plan = trainer.plan(ranks)

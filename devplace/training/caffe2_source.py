@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from devplace.errors import ConversionError
 from devplace.export import export, infer_signature, input_names
 from devplace.export.inputs import InputSpecs
 from devplace.export.signature import make_plan
+from devplace.files import PathLike
 from devplace.net import Model, Op, fills
 from devplace.net.readers import reader_outputs
 from devplace.net.roles.outputs import find_outputs
@@ -29,8 +31,9 @@ _SEED_SUFFIX = "_autogen_grad"
 
 
 class Caffe2Source:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, rules: Sequence[PathLike]) -> None:
         self._model = model
+        self._export = partial(export, rules=rules)
         self._roles = TrainingNet(model.net.ops, model.weights)
         self._flow = self._roles.flow
         self.name = model.source or "the net"
@@ -97,7 +100,7 @@ class Caffe2Source:
         return given.completed_by(self._model.net)
 
     def forward(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> Forward:
-        return Forward(export(self._model, inputs, outputs, training=True).model, self._weights())
+        return Forward(self._export(self._model, inputs, outputs, training=True).model, self._weights())
 
     def save(self, folder: Path, weights: Mapping[str, Array], inputs: Mapping[str, TensorSpec]) -> None:
         deployed = strip_training(_without_random_fills(self._model.with_weights(weights)))
@@ -107,9 +110,9 @@ class Caffe2Source:
         deployed = replace(deployed, value_info={**kept, **samples})
         deployed.save(folder)
         try:
-            exported = export(deployed, dict.fromkeys(fed, (None, None)))
+            exported = self._export(deployed, dict.fromkeys(fed, (None, None)))
         except ConversionError:
-            exported = export(deployed, fed)  # The net does not take images of other sizes.
+            exported = self._export(deployed, fed)  # The net does not take images of other sizes.
         exported.save(folder / ONNX_MODEL)
 
     def _weights(self) -> set[str]:

@@ -48,6 +48,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._is_new = not path.exists()
         self.metrics = MetricsLog(path / METRICS)
         self._writer: Stream | None = None
 
@@ -58,6 +59,11 @@ class RunFolder:
         # The block's own error comes first.
         with contextlib.suppress(*([] if kind is None else [FileError])), contextlib.closing(self.metrics):
             self.wait()
+        with contextlib.suppress(OSError):
+            if kind is not None and not (self.path / METRICS).stat().st_size:  # It failed before its first step.
+                (self.path / METRICS).unlink()
+                if self._is_new:
+                    self.path.rmdir()
 
     def last_checkpoint(self) -> Checkpoint | None:
         return Checkpoint.read(self.path / CHECKPOINT) if (self.path / CHECKPOINT).exists() else None

@@ -1,5 +1,6 @@
 """All that a run is asked to do, and what follows from it for each rank."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -91,20 +92,23 @@ class Job:
 
 
 def open_source(
-    model: Model | onnx.ModelProto | PathLike, init: PathLike | None, generator: Generator | None
+    model: Model | onnx.ModelProto | PathLike,
+    init: PathLike | None,
+    rules: Sequence[PathLike],
+    generator: Generator | None,
 ) -> Source:
     if isinstance(model, str) or hasattr(model, "__fspath__"):
         path = Path(model)
         if path.is_dir() and (path / ONNX_MODEL).is_file() and not any(path.glob("*.pb*")):
             path /= ONNX_MODEL
         if not is_onnx_file(path):
-            return Caffe2Source(load(path, init, seed=generator))
+            return Caffe2Source(load(path, init, seed=generator), rules)
         if init is None:
             return OnnxSource(load_onnx(path), str(path), [path])
     if init is not None:
         raise UsageError("--init goes with the path of a Caffe2 net. This model has its weights already.")
     if isinstance(model, Model):
-        return Caffe2Source(model)
+        return Caffe2Source(model, rules)
     if not isinstance(model, onnx.ModelProto):
         raise UsageError(f"cannot train a {type(model).__name__}. Give a Model, an onnx.ModelProto or a path.")
     # The in-memory model shares its tensors with the proto, and renames them in place.

@@ -74,7 +74,8 @@ def attach(kind: str, output: Value, size: int, target: str, column: TensorSpec)
     if tuple(shape) != value.known_shape or not shape or shape[0] % size or value.dtype.kind != "f":
         raise UsageError(
             f"cannot attach {kind} to {name!r}, which is {output.spec} for {size} samples: it needs floats with the "
-            "batch first. Name another blob with --output, or a loss of the net with --loss."
+            "batch first. Name another blob with --output or --loss. If the net has its batch size built in, give each "
+            "rank that many samples at a time and use --accumulate."
         )
     behind = "" if value is output else "the logits behind "
     description = f"{kind} between {behind}{name!r} and {target!r}"

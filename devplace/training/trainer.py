@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -32,7 +32,7 @@ class Trainer:
     """Trains a Caffe2 net or an ONNX model, which is left as it is. The other keywords are the fields of `Settings`.
 
     `model` may be a path; `init` then names the weights of a Caffe2 net. `data` and `eval_data` are paths, datasets or
-    arrays by name. `generator` takes the place of `seed`. `inputs` is as for `to_onnx`, and is rarely needed.
+    arrays by name. `generator` takes the place of `seed`. `inputs` and `rules` are as for `to_onnx`.
     """
 
     def __init__(
@@ -43,6 +43,7 @@ class Trainer:
         eval_data: "Data | None" = None,
         init: PathLike | None = None,
         inputs: "InputSpecs | None" = None,
+        rules: Sequence[PathLike] = (),
         images: "ImageOptions | None" = None,
         generator: Generator | None = None,
         **settings: Any,
@@ -52,7 +53,7 @@ class Trainer:
         device = settings.get("device") or current_device()
         self.settings = Settings(**{**settings, "device": device and str(device)})
         self.model, self.data, self.eval_data = model, data, eval_data
-        self.init, self.inputs, self.images = init, inputs, images
+        self.init, self.inputs, self.rules, self.images = init, inputs, rules, images
         if generator is not None and self.settings.seed is not None:
             raise UsageError("a generator and a seed exclude each other. Give one of them.")
         self.generator = generator if self.settings.seed is None else Generator(self.settings.seed)
@@ -108,7 +109,7 @@ class Trainer:
         from devplace.training.job import Job, open_source
         from devplace.training.task import Task
 
-        source, images = open_source(self.model, self.init, self.generator), self.images or ImageOptions()
+        source, images = open_source(self.model, self.init, self.rules, self.generator), self.images or ImageOptions()
         task = Task(source, Samples(self.data, images, source.image_options), self.settings, self.inputs or {}, ranks)
         held_out = None if self.eval_data is None else Samples(self.eval_data, images, source.image_options)
         return Job(task, None if held_out is None else task.held_out(held_out), self.settings, self.generator)

@@ -162,3 +162,13 @@ def test_a_database_that_real_caffe2_wrote_feeds_a_nets_reader(tmp_path):
     devplace_command("train", *arguments, "-o", tmp_path / "arrays")
     devplace_command("train", *arguments, "--data", DATA_FIXTURES / "train.minidb", "-o", tmp_path / "database")
     assert_same_run(tmp_path / "database", tmp_path / "arrays", 0)
+
+
+def test_an_operator_of_the_users_own_trains_by_its_rule(tmp_path):
+    model = small_net()
+    ops = tuple(replace(op, type="Squash") if op.type == "Tanh" else op for op in model.net.ops)
+    files = saved(tmp_path, replace(model, net=replace(model.net, ops=ops)), small_data())
+    (tmp_path / "rules.json").write_text(json.dumps({"version": 1, "rules": {"Squash": {"target": "Tanh"}}}))
+    devplace_command("train", *files, "--rules", tmp_path / "rules.json", "-o", tmp_path / "own")
+    devplace_command("train", *saved(tmp_path, model, small_data()), "-o", tmp_path / "built in")
+    assert_same_run(tmp_path / "own", tmp_path / "built in", 0)

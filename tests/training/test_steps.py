@@ -210,6 +210,7 @@ def test_data_as_people_have_it(change, head, tmp_path):
         ({"head": "Sigmoid"}, {}, {}, UsageError, "comes from a Sigmoid"),
         ({"head": None}, {"label": ONE_HOT.astype(int)}, {}, UsageError, "--loss mse or --loss cross-entropy"),
         ({}, {}, {"freeze": "fc1_ww"}, UsageError, "matches no weight.*Did you mean 'fc1_w'"),
+        ({}, {"data": np.full((23, 6), np.nan)}, {}, TrainingError, "the loss is nan at step 1"),
         ({}, {}, {"freeze": "*"}, TrainingError, "nothing to train"),
         ({}, {}, {"learning_rate": 1}, UsageError, "no setting 'learning_rate'"),
         ({}, {}, {"strategy": "neighbors", "sync_batch_norm": True}, UsageError, "in step"),
@@ -220,3 +221,11 @@ def test_mistakes_are_named_before_anything_is_written(net, data, options, error
     with pytest.raises(error, match=message):
         Trainer(small_net(**net), {**DATA, **data}, **options).fit(tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_batch_norm_survives_a_last_batch_with_one_value_for_each_channel(tmp_path):
+    net = devplace.NetBuilder()
+    x = net.batch_norm(net.conv(net.input("data", shape=["N", 6, 1, 1]), "conv", (6, 3), 1), "bn", 3)
+    Trainer(net.finish(x), {**DATA, "data": DATA["data"].reshape(23, 6, 1, 1)}, batch_size=11).fit(tmp_path)
+    assert len(losses_in(tmp_path)) == 3
+    assert (weights_in(tmp_path)["bn_riv"] > 0).all()
