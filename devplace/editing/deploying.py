@@ -7,6 +7,7 @@ from devplace.editing.editor import Editor
 from devplace.errors import NetError
 from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
+from devplace.net.roles.outputs import find_outputs
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Version, net_effects
 
@@ -47,7 +48,8 @@ def strip_training(model: Model, outputs: Sequence[str] = ()) -> Model:
     for blob in outputs:
         if blob not in written and training.flow.producer.get(Version(blob, 1)) in training.backward:
             raise NetError(f"{blob!r} is written by the backward pass, which stripping removes. Choose another output.")
-    chosen = list(outputs) or _deployed_outputs(editor, training, predictions, judges, model.net.external_outputs)
+    declared = find_outputs(model) if model.net.external_outputs else []
+    chosen = list(outputs) or _deployed_outputs(editor, training, predictions, judges, declared)
     if not chosen:
         raise NetError(f"cannot tell what {model.source or 'the net'} predicts. Name its outputs (--output BLOB).")
     editor.cut(outputs=chosen)

@@ -8,23 +8,11 @@ from devplace.editing.sequence import Node, Value
 from devplace.editing.weights import Weights
 from devplace.errors import NetError
 from devplace.net import Model
+from devplace.net.roles.outputs import bookkeeping_outputs
 from devplace.net.versions import Version
 from devplace.tensors import Array, Dim, TensorSpec
 
 InputSpecs = Mapping[str, tuple[str | None, tuple[Dim, ...]]]
-
-# After the first, the outputs of these serve only their gradients.
-_ONE_RESULT = {
-    "Concat",
-    "DepthConcat",
-    "Dropout",
-    "GroupNorm",
-    "InstanceNorm",
-    "LRN",
-    "LayerNorm",
-    "Reshape",
-    "SpatialBN",
-}
 
 
 class NetView:
@@ -163,7 +151,7 @@ class NetView:
 
     def _loose_ends(self, node: Node) -> list[str]:
         ops = self._draft.ops
-        values = ops.written_by(node)[: 1 if node.type in _ONE_RESULT else None]
+        values = [value for value in ops.written_by(node) if value.blob not in bookkeeping_outputs(node.op)]
         if node.type != "Split" and any(map(ops.reader_count, values)):
             return []
         return [value.blob for value in values if ops.is_final(value) and not ops.reader_count(value)]

@@ -7,9 +7,11 @@ import numpy as np
 from devplace.devices.generators import Generator
 from devplace.editing.deploying import in_test_mode
 from devplace.editing.editor import Editor
+from devplace.editing.forms import form_fault
 from devplace.editing.sequence import Node
 from devplace.errors import NetError, UsageError
 from devplace.net import Model, Op
+from devplace.net.roles.outputs import bookkeeping_outputs
 from devplace.net.roles.training_nets import is_backward
 from devplace.tensors import Array
 
@@ -90,7 +92,8 @@ def _refuse_training_net(model: Model, verb: str) -> None:
 
 
 def _last_layer(editor: Editor) -> Node:
-    node = editor.producer(editor.outputs[0]) if editor.outputs else None
+    writers = ((blob, editor.producer(blob)) for blob in editor.outputs)
+    node = next((node for blob, node in writers if node is None or blob not in bookkeeping_outputs(node.op)), None)
     while node is not None and node.type in _ANY_WIDTH:
         node = node.producer()
     if node is None or node.type not in _LAYERS:
@@ -104,6 +107,10 @@ def _last_layer(editor: Editor) -> Node:
             if reader not in seen:
                 seen.add(reader)
                 pending.append(reader)
+    if fault := form_fault(node.op):
+        raise NetError(f"{node} is malformed: {fault}. Correct the net.")
+    if not isinstance(node.args.get("axis_w", 1), int):
+        raise NetError(f"{node}: its argument 'axis_w' must be a whole number. Correct the net.")
     if node.args.get("group", 1) != 1:
         raise _no_head(f"{node} has groups")
     if not all(map(editor.is_constant, node.inputs[1:])):

@@ -12,7 +12,7 @@ from devplace.net.readers import READER_OPS
 from devplace.net.roles.expectations import Expectation, Shape, expectations
 from devplace.net.roles.inputs import Dummies, find_dummies, layer_weights, weight_shapes
 from devplace.net.roles.outputs import find_outputs
-from devplace.net.versions import Dataflow, effects
+from devplace.net.versions import Dataflow, Version, effects
 from devplace.tensors import TensorSpec
 
 _MOST_UNKNOWN_INPUTS = 8
@@ -65,7 +65,10 @@ def make_plan(
             if name not in blobs:
                 hint = suggestion(name, blobs) or " `devplace inspect --ops` lists the blobs."
                 raise NetError(f"the {role} {name!r} is not a blob of {model.source or 'the net'}.{hint}")
-    chosen = [outputs] if isinstance(outputs, str) else list(outputs or find_outputs(model))
+    chosen = [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs or find_outputs(model)))
+    # The net is cut at a given blob that it computes and goes on to read, so that blob is no longer a result.
+    cuts = {name for name in inputs if Version(name, 0) not in flow.consumers and flow.final(name) in flow.consumers}
+    chosen = [name for name in chosen if name not in cuts] or chosen
     plan = Plan(model.net, chosen)
     if not chosen and not whole_net:
         plan.problems.append("the net has no outputs. Name some with --output, or check that it is the predict net.")
@@ -98,6 +101,11 @@ def make_plan(
             plan.unknown_inputs.append(name)
         else:
             plan.inputs[name] = spec
+    if "" in (*plan.inputs, *chosen):
+        plan.problems.append("an input or output has an empty name, which ONNX forbids. Rename it with Editor.rename.")
+    if not (whole_net or inputs or names) and (frozen := [b for b in model.net.external_inputs if b in plan.weights]):
+        message = f"found no input: {frozen[0]!r} keeps its value from the init net. To feed a blob, pass --input."
+        warnings.warn(message, DevplaceWarning, stacklevel=2)
     return plan
 
 

@@ -1,10 +1,10 @@
 """The blobs through which a net meets its caller. They keep their names, and live on the host."""
 
-
 from devplace.net import Model, Net, Op
 from devplace.net.fills import is_fill
 from devplace.net.roles.expectations import expectations
-from devplace.net.roles.inputs import find_dummies, layer_weights, weight_shapes
+from devplace.net.roles.inputs import find_dummies, is_bare, layer_weights, weight_shapes
+from devplace.net.roles.outputs import find_outputs, tensorless_outputs
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow, effects, net_effects
 from devplace.placement.request import Request
@@ -23,7 +23,7 @@ def host_inputs(model: Model, request: Request) -> set[str]:
     parameters = layer_weights(model.net).union(net_effects(model.net).writes)
     expected = expectations(model.net.ops, weight_shapes(model))
     inputs.update(*find_dummies(model, read, expected, has_input=any(blob not in writers for blob in read)))
-    inputs.update(blob for blob, fill in fills.items() if _is_bare(fill) and blob not in parameters)
+    inputs.update(blob for blob, fill in fills.items() if is_bare(fill) and blob not in parameters)
     if not inputs:
         inputs.update(blob for blob in model.net.external_inputs[:1] if blob in fills)
     return inputs
@@ -33,16 +33,13 @@ def host_outputs(model: Model, inputs: set[str]) -> list[str]:
     """The declared outputs, or else every result that nothing reads. State that is fed and updated goes back too."""
     unread = _unread(model.net)
     if model.net.external_outputs:
-        return list(dict.fromkeys([*model.net.external_outputs, *(blob for blob in unread if blob in inputs)]))
+        no_tensors = {blob for op in model.net.walk() for blob in tensorless_outputs(op)}
+        declared = (blob for blob in model.net.external_outputs if blob not in no_tensors)
+        return list(dict.fromkeys([*declared, *find_outputs(model), *(blob for blob in unread if blob in inputs)]))
     state = set(net_effects(model.init).writes).intersection(net_effects(model.net).reads) - inputs
     # An optimizer leaves its step in the gradient's blob, beside the weight that it updates.
     state.update(*(set(op.outputs) & set(op.inputs) for op in model.net.ops if not state.isdisjoint(op.outputs)))
     return [blob for blob in dict.fromkeys(_forward_results(model) + unread) if blob not in state]
-
-
-def unwritten_outputs(op: Op) -> tuple[str, ...]:
-    """Outputs that the kernel leaves without a value, and on which a copy would fail."""
-    return op.outputs[1:] if op.type == "Dropout" and op.args.get("is_test") else ()
 
 
 def depends_on_names(op: Op) -> bool:
@@ -60,7 +57,8 @@ def _forward_results(model: Model) -> list[str]:
     """What a training net computes before its gradients: the losses and metrics, and the predictions under them."""
     roles = TrainingNet(model.net.ops, model.weights)
     forward = Net(tuple(roles.ops[position] for position in roles.forward))
-    return _unread(forward) + [version.blob for version in roles.predictions()[0]] if roles.backward else []
+    judged = [version.blob for version in roles.predictions()[0]]
+    return [*_unread(forward), *judged, *find_outputs(model)] if roles.backward else []
 
 
 def _unread(net: Net) -> list[str]:
@@ -72,10 +70,5 @@ def _unread(net: Net) -> list[str]:
         if blobs and op.type in ("If", "While"):
             results = set(op.outputs).union(*map(_unread, op.nested_nets))
             blobs = [blob for blob in blobs if blob in results]
-        unread += [blob for blob in blobs if blob not in unwritten_outputs(op)]
+        unread += [blob for blob in blobs if blob not in tensorless_outputs(op)]
     return unread
-
-
-def _is_bare(fill: Op) -> bool:
-    """The fill with which Caffe2's exporters make an input exist."""
-    return fill.type == "ConstantFill" and dict(fill.args) in ({}, {"shape": [1]}, {"shape": [1, 1]})

@@ -8,9 +8,10 @@ from typing import NamedTuple
 
 from devplace.devices import CPU, Device
 from devplace.net import Model, Net, Op
+from devplace.net.roles.outputs import tensorless_outputs
 from devplace.net.versions import Dataflow, effects, nested_net, net_effects
 from devplace.placement.access import Access, accesses, accesses_in_order, do_bindings, do_devices, first_accesses
-from devplace.placement.boundary import fixed_names, host_inputs, host_outputs, unwritten_outputs
+from devplace.placement.boundary import fixed_names, host_inputs, host_outputs
 from devplace.placement.kernels import TO_DEVICE, TO_HOST
 from devplace.placement.options import on_device
 from devplace.placement.removal import remove_copies
@@ -48,7 +49,7 @@ def insert_copies(model: Model, request: Request) -> Model:
 
 class _Value(NamedTuple):
     devices: tuple[Device, ...]
-    """Those that hold the blob's present value. None do where the kernel left it unset."""
+    """Those that hold the blob's present value. None do where it is no tensor."""
     certain: bool = True
     """False where only some runs have written the blob, so that it must not be copied ahead of need."""
 
@@ -141,7 +142,7 @@ class _Block:
         written = tuple(self.names.on(access.blob, access.device) for access in writes)
         control = tuple(map(self._any_name, op.control_inputs))
         self.values.update((access.blob, _Value((access.device,))) for access in writes)
-        self.values.update((blob, _Value(())) for blob in unwritten_outputs(op))
+        self.values.update((blob, _Value(())) for blob in tensorless_outputs(op))
         if op.type.startswith("RecurrentNetwork"):
             renamed = dict(zip((access.blob for access in reads + writes), (*read, *written), strict=True))
             op = rename_in_steps(op, lambda blob: renamed.get(blob, blob))

@@ -76,11 +76,16 @@ class _Walk:
             else:
                 allowed = [device]
             self._expect(op, blob, allowed, places)
+            if op.type.startswith("Copy") and not places[blob]:
+                self.problems[f"{op} copies {blob!r}, which holds no tensor. Remove the copy."] = None
         if op.type == "RecurrentNetwork":
             self._steps(op, device, places)
         gives_integers = device.kind == "ideep" and op.type == "Cast" and op.args.get("to", 1) not in (1, "float")
+        unset = op.type == "Dropout" and op.args.get("is_test")
         for position, blob in enumerate(op.outputs):
-            if gives_integers or listed("host_outputs", position, len(op.outputs)) or op.type == "CopyMKLToCPU":
+            if (unset and position) or (op.type == "RecurrentNetwork" and blob == op.outputs[-1]):
+                places[blob] = frozenset()  # No tensor, and so on no device.
+            elif gives_integers or listed("host_outputs", position, len(op.outputs)) or op.type == "CopyMKLToCPU":
                 places[blob] = frozenset([CPU])
             elif not (op.type.startswith("NCCL") and blob in op.inputs):
                 places[blob] = frozenset([CPU if op.type.startswith("Create") else device])

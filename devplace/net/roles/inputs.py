@@ -40,21 +40,34 @@ def find_dummies(model: Model, read: Collection[str], expected: Mapping[str, Exp
     """
     writers = {blob: op for op in model.init.ops for blob in effects(op).writes}
     shapes = _plain_shapes(model.init.ops)
+    declared = set(model.net.external_inputs) - layer_weights(model.net)
     certain: dict[str, Shape | None] = {}
     likely: dict[str, Shape | None] = {}
     for blob in (blob for blob in read if blob in shapes and fills.is_fill(writers[blob])):
         shape, expectation = shapes[blob], expected.get(blob, Expectation())
         is_picture = expectation == IMAGE_INFO or "H" in (expectation.shape or ())
         is_unfit = expectation.is_data and math.prod(shape) <= 1 and not _fits(shape, expectation.shape)
-        if blob in model.value_info or is_unfit:
+        if blob in model.value_info or is_unfit or (blob in declared and _is_mobile_stand_in(writers[blob])):
             certain[blob] = None
         elif is_picture and writers[blob].type == "ConstantFill":
             certain[blob] = shape if _fits(shape, expectation.shape) else None
         elif expectation.is_data:
             likely[blob] = shape
+        elif blob in declared and is_bare(writers[blob]):
+            likely[blob] = None
     if has_input or any(expected.get(blob) != IMAGE_INFO for blob in certain):
-        likely = {blob: shape for blob, shape in likely.items() if expected[blob] == IMAGE_INFO}
+        likely = {blob: shape for blob, shape in likely.items() if expected.get(blob) == IMAGE_INFO}
     return Dummies(certain, likely)
+
+
+def is_bare(fill: Op) -> bool:
+    """Whether it is a fill with which Caffe2's exporters make an input exist, and which states no value."""
+    return fill.type == "ConstantFill" and dict(fill.args) in ({}, {"shape": [1]}, {"shape": [1, 1]})
+
+
+def _is_mobile_stand_in(fill: Op) -> bool:
+    """Caffe2's mobile exporter fills every input like this, whatever its type and shape."""
+    return fill.type == "GivenTensorFill" and fill.args.get("shape") == [1, 1] and fill.args.get("values") == [0.0]
 
 
 def _plain_shapes(ops: Iterable[Op]) -> dict[str, tuple[int, ...]]:
