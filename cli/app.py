@@ -61,6 +61,9 @@ def main(arguments: list[str] | None = None) -> None:
             raise
         fail(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        fail(f"cannot use {error.filename or 'a file or pipe'}: {error.strerror or error}. Check paths and free space.")
+        sys.exit(1)
     except MemoryError:
         fail("out of memory. Use a smaller input or batch, or a larger machine.")
         sys.exit(1)

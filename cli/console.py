@@ -15,7 +15,7 @@ def printable(text: object) -> str:
 
 def say(text: object = "") -> None:
     """Print a result."""
-    encoding = sys.stdout.encoding or "utf-8"
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding))
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -81,18 +81,16 @@ def command(
 
     from devplace.export import export
     from devplace.export.devices import export_for
-    from devplace.net.roles.outputs import find_outputs
 
-    chosen = outputs or find_outputs(model)
     convert = functools.partial(export, model, int8=int8, rules=rules or ())
-    exported = export_for(model, device, fallback or (), fed, chosen, int8=int8, rules=rules or ())
-    report = _report(exported, out, given=[*fed, *(outputs or ())])
+    exported = export_for(model, device, fallback or (), fed, outputs, int8=int8, rules=rules or ())
+    report = _report(exported, out, given_inputs=fed, are_outputs_given=bool(outputs))
     if verify or data or expected:
         folder = net if net.is_dir() else net.parent
         if data is None and (folder / "inputs.npz").is_file():
             data = folder / "inputs.npz"
             expected = expected or (path if (path := folder / "expected.npz").is_file() else None)
-        report["verified"] = _verify(model, exported, convert, chosen, data, expected, rtol, atol)
+        report["verified"] = _verify(model, exported, convert, data, expected, rtol, atol)
     exported.save(out)
     report["bytes"] = out.stat().st_size
     if as_json:
@@ -103,7 +101,7 @@ def command(
         note(_PIN_ADVICE)
 
 
-def _report(exported: "Export", out: Path, given: Sequence[str]) -> dict[str, Any]:
+def _report(exported: "Export", out: Path, given_inputs: Collection[str], are_outputs_given: bool) -> dict[str, Any]:
     from devplace.graph.metadata import DEVICE
 
     nodes = list(exported.model.graph.all_nodes())
@@ -112,7 +110,10 @@ def _report(exported: "Export", out: Path, given: Sequence[str]) -> dict[str, An
             {"name": name, "dtype": spec.dtype.name, "shape": spec.shape, "inferred": name not in given}
             for name, spec in specs.items()
         ]
-        for role, specs in (("inputs", exported.inputs), ("outputs", exported.outputs))
+        for role, specs, given in (
+            ("inputs", exported.inputs, given_inputs),
+            ("outputs", exported.outputs, exported.outputs if are_outputs_given else ()),
+        )
     }
     devices = Counter(node.metadata_props[DEVICE] for node in nodes if DEVICE in node.metadata_props)
     return {"file": str(out), **ends, "nodes": len(nodes), "devices": dict(devices)}
@@ -122,7 +123,6 @@ def _verify(
     model: "Model",
     exported: "Export",
     convert: "Convert",
-    outputs: Sequence[str],
     data: Path | None,
     expected: Path | None,
     rtol: float,
@@ -133,6 +133,7 @@ def _verify(
 
     if data is None and expected is not None:
         raise UsageError("--expected needs the inputs from which it was recorded. Pass them with --data.")
+    outputs = exported.output_blobs
     inputs = verification.made_up_inputs(model, exported, convert, outputs) if data is None else read_arrays(data)
     if expected is None:
         verification.run_export(exported, inputs)

@@ -32,6 +32,8 @@ class Export:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     """By their ONNX names: the blobs' own, but with a suffix for one that overwrites an input."""
+    output_blobs: Sequence[str]
+    """The blob behind each output."""
 
     def save(self, path: PathLike) -> None:
         """Write the model atomically and in constant memory. Weights over 2 GB go to `path` + `.data`."""
@@ -92,7 +94,7 @@ def export(
         files.check(g.finish())
     except GraphError as error:
         raise ConversionError(f"{error}. Check the shapes given with --input.") from error
-    return Export(g.model, plan.inputs, results)
+    return Export(g.model, plan.inputs, results, plan.outputs)
 
 
 def blob_specs(

@@ -16,7 +16,7 @@ import devplace
 from devplace.errors import GraphError
 from devplace.graph import inference, metadata, operands, peepholes
 from devplace.graph.cleanup import remove_unused
-from devplace.graph.folding import fold
+from devplace.graph.folding import Folder
 from devplace.graph.names import Names
 from devplace.graph.value import UNNAMED, Operand, Size, Value
 from devplace.tensors import Array, Dim, TensorSpec
@@ -46,6 +46,7 @@ class Builder:
         self._constants: dict[Hashable, Value] = {}
         self._built: ChainMap[Hashable, list[Value]] = ChainMap()
         self._annotations: dict[str, str] = {}
+        self._folder = Folder()
         self._symbols = itertools.count()
 
     @classmethod
@@ -200,7 +201,7 @@ class Builder:
 
     def label(self, value: Value, name: str) -> None:
         """Give a readable name to a value that has none yet."""
-        if value.ir not in self._labelled:
+        if name and value.ir not in self._labelled:
             self._name(value.ir, name)
 
     @contextlib.contextmanager
@@ -294,7 +295,7 @@ class Builder:
         spec = specs[0]
         if len(specs) == 1 and all(value is None or value.constant is not None for value in values):
             arrays = [None if value is None else value.constant for value in values]
-            if (folded := fold(op_type, arrays, settings, spec)) is not None:
+            if (folded := self._folder.fold(op_type, arrays, settings, spec)) is not None:
                 return folded, None
         if spec.dtype.name not in ("int32", "int64") or spec.shape is None or len(spec.shape) > 1:
             return None, None

@@ -11,13 +11,34 @@ from devplace.tensors import Array, TensorSpec
 
 # A result may be this large, or twice the size of its inputs. Larger ones are cheaper to make at run time.
 _ALWAYS_FOLDED_BYTES = 4096
+# Each fold may double a constant, so a short chain of them could ask for any amount of memory.
+_MOST_GROWTH_BYTES = 256 << 20
 
 
-def fold(op_type: str, arrays: Sequence[Array | None], attributes: Mapping[str, Any], spec: TensorSpec) -> Array | None:
-    """The node's only output, whose inferred type and shape are `spec`; or None if the node should stay."""
-    given_bytes = sum(array.nbytes for array in arrays if array is not None)
-    if spec.nbytes is None or spec.nbytes > max(_ALWAYS_FOLDED_BYTES, 2 * given_bytes):
-        return None
+class Folder:
+    """Folds the nodes of one model, until the results have outgrown their inputs by too much in all."""
+
+    def __init__(self) -> None:
+        self._growth = 0
+
+    def fold(
+        self, op_type: str, arrays: Sequence[Array | None], attributes: Mapping[str, Any], spec: TensorSpec
+    ) -> Array | None:
+        """The node's only output, whose inferred type and shape are `spec`; or None if the node should stay."""
+        sizes = [array.nbytes for array in arrays if array is not None]
+        if spec.nbytes is None or spec.nbytes > max(_ALWAYS_FOLDED_BYTES, 2 * sum(sizes)):
+            return None
+        if spec.nbytes > _ALWAYS_FOLDED_BYTES and op_type != "Cast":
+            growth = max(spec.nbytes - max(sizes), 0)
+            if self._growth + growth > _MOST_GROWTH_BYTES:
+                return None
+            self._growth += growth
+        return _fold(op_type, arrays, attributes, spec)
+
+
+def _fold(
+    op_type: str, arrays: Sequence[Array | None], attributes: Mapping[str, Any], spec: TensorSpec
+) -> Array | None:
     shape: Any = spec.shape
     first: Any = arrays[0] if arrays else None
     try:

@@ -1,4 +1,4 @@
-"""Checks on loaded nets: that a net and its init net belong together, and that their fills are of a sane size."""
+"""Checks on loaded nets: that they belong together, that their blobs can be followed, and that fills are not huge."""
 
 import warnings
 from pathlib import Path
@@ -19,6 +19,27 @@ _LAYERS = (
     "Int8ConvRelu",
     "Int8FC",
 )
+
+# The lists through which an operator ties the blobs of its nested net to its own, and the kind of their items.
+_BINDINGS: dict[str, dict[str, type]] = {
+    "Do": {"inner_blobs": str, "outer_blobs_idx": int},
+    "RecurrentNetwork": {
+        **dict.fromkeys(("alias_src", "alias_dst", "link_internal", "link_external", "recurrent_states"), str),
+        "param_grads": str,
+        "initial_recurrent_state_ids": int,
+    },
+}
+
+
+def check_bindings(net: Net, path: Path) -> None:
+    for op in net.walk():
+        for name, kind in _BINDINGS.get(op.type.removesuffix("Gradient"), {}).items():
+            given = op.args.get(name, [])
+            if not isinstance(given, list) or not all(isinstance(item, kind) for item in given):
+                items = "names" if kind is str else "whole numbers"
+                raise NetError(f"{path}: the argument {name!r} of {op} must be a list of {items}. Correct the net.")
+        if op.type == "RecurrentNetwork" and not isinstance(op.args.get("timestep", ""), str):
+            raise NetError(f"{path}: the argument 'timestep' of {op} must be a name. Correct the net.")
 
 
 def check_pair(net: Net, init: Net, net_file: Path, init_file: Path) -> None:

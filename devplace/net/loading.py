@@ -38,10 +38,12 @@ def load(path: PathLike, init: PathLike | None = None, *, seed: int | Generator 
     generator = seed if isinstance(seed, Generator) else default_generator() if seed is None else Generator(seed)
     net_file, init_file, info_file = model_files(path, init)
     net, init_net = _read_net(net_file)
+    checks.check_bindings(net, net_file)
     if init_file is None:
         checks.check_alone(net, net_file)
     else:
         init_net = _read_init(init_file, net)
+        checks.check_bindings(init_net, init_file)
         checks.check_pair(net, init_net, net_file, init_file)
     checks.check_filled_size(net, net_file)
     checks.check_filled_size(init_net, init_file or net_file)
@@ -58,10 +60,15 @@ def load(path: PathLike, init: PathLike | None = None, *, seed: int | Generator 
 
 def model_files(path: PathLike, init: PathLike | None = None) -> tuple[Path, Path | None, Path | None]:
     """The net, the weights and the value_info.json that `load` would read."""
-    net_file, init_file = find_nets(Path(path)) if Path(path).is_dir() else (Path(path), None)
-    if init is not None:
-        init_file = find_init_net(Path(init)) if Path(init).is_dir() else Path(init)
-    return net_file, init_file, find_value_info(net_file.parent) if net_file.parent.is_dir() else None
+    try:
+        net_file, init_file = find_nets(Path(path)) if Path(path).is_dir() else (Path(path), None)
+        if init is not None:
+            init_file = find_init_net(Path(init)) if Path(init).is_dir() else Path(init)
+        return net_file, init_file, find_value_info(net_file.parent) if net_file.parent.is_dir() else None
+    except OSError as error:
+        raise FileError(
+            f"cannot read {error.filename or path}: {error.strerror}. Check the path and its permissions."
+        ) from error
 
 
 def _read_net(path: Path) -> tuple[Net, Net]:

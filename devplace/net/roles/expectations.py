@@ -113,7 +113,9 @@ def _convolution(op: Op, result: Expectation, weights: WeightShapes) -> Sequence
     kernel = weights.get(op.inputs[1])
     if kernel is None:
         return [_image(op, None, len(op.args.get("kernels", "hw")))]
-    return [_image(op, kernel[_channel_axis(op)] * op.args.get("group", 1), len(kernel) - 2)]
+    group = op.args.get("group", 1)
+    channels = kernel[_channel_axis(op)] * group if isinstance(group, int) and group > 0 else None
+    return [_image(op, channels, len(kernel) - 2)]
 
 
 @_reads("ConvTranspose Int8ConvTranspose")
