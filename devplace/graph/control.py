@@ -60,15 +60,15 @@ def loop(
         for node in graph:
             disconnect(node)
     # A size that changes from turn to turn means nothing outside the loop.
-    own: set[Dim] = {size for state in states for size in state.known_shape or ()}
-    own.difference_update(*filter(None, shapes))
+    outer = {size for shape in shapes for size in shape or ()}
+    own = {size: None for state in states for size in state.known_shape or () if size not in outer}
     specs = [TensorSpec(_same_type(a, b), shape) for a, b, shape in zip(initial, updated, shapes, strict=True)]
     turns = (
         trips.elements[0] if trips is not None and trips.elements and proceed is None and condition is None else None
     )
     for extra in extras:
-        stacked = extra.known_shape and tuple(None if size in own else size for size in extra.known_shape)
-        specs.append(TensorSpec(extra.dtype, None if stacked is None else (turns, *stacked)))
+        stacked = (turns, *(own.get(size, size) for size in extra.known_shape or ()))
+        specs.append(TensorSpec(extra.dtype, None if extra.known_shape is None else stacked))
     start = g.constant(True) if condition is None else condition.reshape([])
     return g.node("Loop", [trips, start, *initial], [ir.AttrGraph("body", graph)], specs) if specs else []
 

@@ -34,10 +34,8 @@ class Argument:
     @classmethod
     def of(cls, name: str, value: object) -> Argument:
         """Store a number, a string, a net, or a sequence or array of one of these, in the field that fits."""
-        if isinstance(value, bool | int | np.integer | np.bool_):
-            return cls(name, i=int(value))
-        if isinstance(value, float | np.floating):
-            return cls(name, f=float(np.float32(value)))
+        if isinstance(value, int | float | np.number | np.bool_) and (single := _numbers([value])) is not None:
+            return cls(name, f=single.item()) if single.dtype.kind == "f" else cls(name, i=single.item())
         if isinstance(value, str | bytes):
             return cls(name, s=_encode(value))
         if isinstance(value, Net):
@@ -187,8 +185,12 @@ def _numbers(values: object) -> Array | None:
         return None
     if array.size and (array.dtype.kind not in "fiub" or (array.dtype == np.uint64 and array.max() >= 2**63)):
         return None
+    try:
+        with np.errstate(over="raise", invalid="ignore"):
+            flat = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False).reshape(-1)
+    except FloatingPointError:
+        return None
     # A caller's array is copied, or their later writes would change this value.
-    flat = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False).reshape(-1)
     if np.may_share_memory(flat, array) and _can_change(array):
         flat = flat.copy()
     flat.flags.writeable = False

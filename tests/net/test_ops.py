@@ -31,7 +31,9 @@ def test_a_value_goes_into_the_field_that_fits(value, field, read):
     assert argument.value == read
 
 
-@pytest.mark.parametrize("value", [None, {}, [1, "a"], 1j, [[1], [1, 2]], np.array([2**63], "u8")], ids=repr)
+@pytest.mark.parametrize(
+    "value", [None, {}, [1, "a"], 1j, [[1], [1, 2]], np.array([2**63], "u8"), 2**70, 1e39, [1e39]], ids=repr
+)
 def test_values_that_no_field_holds(value):
     with pytest.raises(NetError, match="the argument 'a' cannot hold"):
         Argument.of("a", value)
