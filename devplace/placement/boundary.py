@@ -4,7 +4,7 @@ from devplace.net import Model, Net, Op
 from devplace.net.fills import is_fill
 from devplace.net.roles.expectations import expectations
 from devplace.net.roles.inputs import find_dummies, is_bare, layer_weights, weight_shapes
-from devplace.net.roles.outputs import find_outputs, tensorless_outputs
+from devplace.net.roles.outputs import find_outputs, tensorless_blobs, tensorless_outputs
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow, effects, net_effects
 from devplace.placement.request import Request
@@ -33,7 +33,7 @@ def host_outputs(model: Model, inputs: set[str]) -> list[str]:
     """The declared outputs, or else every result that nothing reads. State that is fed and updated goes back too."""
     unread = _unread(model.net)
     if model.net.external_outputs:
-        no_tensors = {blob for op in model.net.walk() for blob in tensorless_outputs(op)}
+        no_tensors = tensorless_blobs(model.net)
         declared = (blob for blob in model.net.external_outputs if blob not in no_tensors)
         return list(dict.fromkeys([*declared, *find_outputs(model), *(blob for blob in unread if blob in inputs)]))
     state = set(net_effects(model.init).writes).intersection(net_effects(model.net).reads) - inputs

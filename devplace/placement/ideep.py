@@ -88,4 +88,5 @@ _LIMITS: dict[str, Callable[[Op], str | None]] = {
     "NHWC2NCHW": _always("only serves Int8 operators"),
     "SpatialBN": lambda op: None if op.args.get("is_test") else "keeps other statistics in training",
     "Split": _joining,
+    "WeightedSum": _always("fails on a scalar factor, such as a learning rate"),
 }

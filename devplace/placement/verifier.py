@@ -83,7 +83,7 @@ class _Walk:
         gives_integers = device.kind == "ideep" and op.type == "Cast" and op.args.get("to", 1) not in (1, "float")
         unset = op.type == "Dropout" and op.args.get("is_test")
         for position, blob in enumerate(op.outputs):
-            if (unset and position) or (op.type == "RecurrentNetwork" and blob == op.outputs[-1]):
+            if op.type == "Free" or (unset and position) or (op.type == "RecurrentNetwork" and blob == op.outputs[-1]):
                 places[blob] = frozenset()  # No tensor, and so on no device.
             elif gives_integers or listed("host_outputs", position, len(op.outputs)) or op.type == "CopyMKLToCPU":
                 places[blob] = frozenset([CPU])

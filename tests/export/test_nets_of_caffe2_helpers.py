@@ -1,4 +1,4 @@
-"""Nets in the forms that Caffe2's mobile exporter, `brew` and `rnn_cell` give them."""
+"""Nets in the forms that Caffe2's mobile exporter, memonger, `brew` and `rnn_cell` give them."""
 
 from dataclasses import replace
 
@@ -120,3 +120,18 @@ def test_the_step_workspaces_of_a_recurrent_net_are_never_copied(is_declared):
 def test_placing_keeps_the_outputs_of_a_net_that_declares_none(rest):
     model = model_of(FC, *rest, w=(4, 3), b=(4,))
     assert outputs_of(devplace.place(model, "cuda:0")) == outputs_of(model) == ["prob"]
+
+
+@pytest.mark.parametrize("fallback", [[], ["Relu"], ["Free"]])
+def test_a_freed_blob_is_never_copied(fallback):
+    model = model_of(FC, Op.make("Relu", "y", "z"), Op.make("Free", "y", "y"), w=(4, 3), b=(4,))
+    placed = devplace.place(model, "cuda:0", fallback)
+    assert misplaced(placed, host_boundary=True) == []
+    assert outputs_of(placed) == outputs_of(model) == ["z"]
+
+
+def test_the_name_of_an_unset_mask_can_be_reused_for_the_result():
+    ops = FC, Op.make("Dropout", "y", ["y", "shared"], is_test=1), Op.make("Relu", "y", "shared")
+    model = model_of(*ops, outputs=["shared"], w=(4, 3), b=(4,))
+    assert outputs_of(model) == ["shared"]
+    assert misplaced(devplace.place(model, "cuda:0"), host_boundary=True) == []

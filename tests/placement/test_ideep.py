@@ -34,6 +34,11 @@ TRAPS = {
     "LRN scale": [Op.make("LRN", "x", ("a", "y"), size=3, alpha=0.1, beta=0.75)],
     "statistics": [Op.make("SpatialBN", ("x", "c", "c", "mean", "var"), ("a", "mean", "var", "s", "y"), is_test=0)],
     "in place": [Op.make("Mul", ("x", "x"), "y"), Op.make("Mul", ("y", "x"), "y")],
+    "learning rate": [
+        Op.make("ConstantFill", (), "step", shape=[1], value=3, dtype=10),
+        Op.make("LearningRate", "step", "rate", base_lr=0.5, policy="fixed"),
+        Op.make("WeightedSum", ("x", "rate"), "y"),
+    ],
     "layout": [Op.make("NHWC2NCHW", "x", "y")],
 }
 

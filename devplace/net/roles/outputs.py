@@ -1,6 +1,6 @@
 """Finding what a net is for, when the caller names no outputs."""
 
-from devplace.net import Model, Op
+from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Version
@@ -18,7 +18,7 @@ def find_outputs(model: Model) -> list[str]:
     net = model.net
     roles = TrainingNet(net.ops, model.weights)
     flow, forward = roles.flow, set(roles.forward)
-    no_tensors = {blob for op in net.walk() for blob in tensorless_outputs(op)}
+    no_tensors = tensorless_blobs(net)
 
     def is_result(blob: str) -> bool:
         return blob not in no_tensors and flow.producer.get(flow.final(blob)) not in roles.backward
@@ -43,8 +43,16 @@ def find_outputs(model: Model) -> list[str]:
     return list(dict.fromkeys([*declared, *(version.blob for version in unread)]))
 
 
+def tensorless_blobs(net: Net) -> set[str]:
+    """The blobs that hold no tensor when the net has run. Only the last write counts, as names may be reused."""
+    last_writers = {blob: op for op in net.walk() for blob in op.outputs}
+    return {blob for blob, op in last_writers.items() if blob in tensorless_outputs(op)}
+
+
 def tensorless_outputs(op: Op) -> tuple[str, ...]:
-    """The outputs that hold a workspace, or that the kernel leaves unset. They cannot be fetched or copied."""
+    """The outputs that hold a workspace, or that the kernel frees or leaves unset. They cannot be fetched or copied."""
+    if op.type == "Free":
+        return op.outputs
     if op.type in _END_IN_A_SCOPE:
         return op.outputs[-1:]
     return op.outputs[1:] if op.type == "Dropout" and op.args.get("is_test") else ()
