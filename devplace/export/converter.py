@@ -112,6 +112,8 @@ class Converter:
         first = ops[0]
         subject = f"{first} and {len(ops) - 1} more" if len(ops) > 1 else str(first)
         cut = "choose outputs before it with --output"
+        if first.type == "Load":
+            return f"{subject}: a file that a net names is never opened. Pass the checkpoint itself with --init."
         if (refusal := self._user_rules.get(first.type) or find_rule(first.type)) is not None:
             return f"{subject}: standard ONNX cannot express it: {refusal.note.rstrip('.')}. Remove it, or {cut}."
         if "Gradient" in first.type:

@@ -54,6 +54,8 @@ def parse_table(text: str, name: str, *, is_builtin: bool = False) -> dict[str, 
         raise FileError(f"{name} {cause}") from None
     if not isinstance(table, dict) or not isinstance(table.get("rules"), dict) or "version" not in table:
         raise FileError(f'{name} is not a rule file. Write {{"version": {TABLE_VERSION}, "rules": {{"Type": ROW}}}}.')
+    if not isinstance(table["version"], int | float):
+        raise FileError(f"{name}: its version is {table['version']!r}, not a number. Write {TABLE_VERSION}.")
     if table["version"] != TABLE_VERSION:
         raise FileError(f"{name} has version {table['version']!r}, but this reads {TABLE_VERSION}. Upgrade devplace.")
     family = name.removesuffix(".json") if is_builtin else "user"

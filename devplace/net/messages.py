@@ -107,7 +107,10 @@ class MessageReader:
 
     def _text(self, content: str | bytes) -> str:
         if isinstance(content, bytes):
-            raise FileError(f"{self._what} is damaged: the name {content[:40]!r} is not UTF-8. Download it again.")
+            raise FileError(
+                f"{self._what} is damaged or in another encoding: the name {content[:40]!r} is not UTF-8. "
+                "Download it again, or export it with UTF-8 names."
+            )
         return content
 
     def count(self, parts: int) -> None:

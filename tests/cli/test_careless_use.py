@@ -28,7 +28,7 @@ def test_malformed_bindings_are_named(op, tmp_path):
         devplace.load(tmp_path)
 
 
-@pytest.mark.parametrize("group", [[1], 1.5])
+@pytest.mark.parametrize("group", [[1], 1.5, 0])
 def test_a_malformed_group_is_reported(group):
     with pytest.raises(DevplaceError, match="Conv"):
         devplace.to_onnx(model_of(Op.make("Conv", ["x", "w"], "y", kernel=3, group=group), w=(2, 3, 3, 3)))
@@ -80,3 +80,14 @@ def test_all_problems_are_listed_when_converting_for_a_device(tmp_path):
     result = devplace_command("convert", tmp_path, "-o", tmp_path / "net.onnx", "--device", "cuda:0", status=1)
     assert "--input x:" in result.err
     assert "Unheard" in result.err
+
+
+def test_an_init_net_that_loads_a_checkpoint_points_to_init():
+    load = Op.make("Load", (), ["w", "b"], db="weights.minidb", db_type="minidb")
+    with pytest.raises(DevplaceError, match="Pass the checkpoint itself with --init"):
+        devplace.to_onnx(model_of(FC, init=[load]), {"x": ("float32", ("N", 3))})
+
+
+def test_a_quoted_version_of_a_rule_file_is_not_taken_for_a_later_one(tmp_path):
+    (tmp_path / "rules.json").write_text('{"version": "1", "rules": {}}')
+    assert "not a number" in devplace_command("ops", "--rules", tmp_path / "rules.json", status=1).err

@@ -22,6 +22,8 @@ def transposed_convolution(op: OpContext, x: Value, w: Value, b: Value | None = 
 
 def convolve(op: OpContext, x: Value, w: Value, b: Value | None, group: int) -> Value:
     """The operator's convolution of channels-first tensors."""
+    if group < 1:
+        raise op.error(f"it cannot have {group} groups. Correct the net.")
     x, window = resolve_padding(op, x, read_window(op, x))
     _check_weights(op, x, w, b, window, w.dim(1) * group, w.dim(0))
     return op.g.op("Conv", x, w, b, group=group, **window.attributes)
