@@ -30,6 +30,13 @@ def swish(op: OpContext, x: Value) -> Value:
     return x * op.g.op("Sigmoid", x)
 
 
+@rule("Mish")
+def mish(op: OpContext, x: Value) -> Value:
+    g = op.g
+    # ONNX Runtime has neither Mish nor Softplus for float64.
+    return x * g.op("Tanh", g.op("Log", g.op("Exp", x) + 1)) if x.dtype == np.float64 else g.op("Mish", x)
+
+
 @rule("Glu")
 def gated_linear_unit(op: OpContext, x: Value, *, dim: int = -1) -> Value:
     signal, gate = op.g.ops("Split", x, outputs=2, axis=dim, num_outputs=2)

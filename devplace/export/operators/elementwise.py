@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from devplace.graph import Value, metadata
 from devplace.net.dtypes import dtype_of
 from devplace.placement import COPY_OPS
 
-_HOST_COPIES = ("Alias", "Copy", "CopyFromCPUInput", "EnsureCPUOutput")
+_HOST_COPIES = ("Alias", "Copy", "CopyFromCPUInput", "EnsureCPUOutput", "EnsureDense")
 _BINARY = {
     "Add": "Add",
     "Sub": "Sub",
@@ -19,6 +20,7 @@ _BINARY = {
     "Div": "Div",
     "And": "And",
     "Or": "Or",
+    "Xor": "Xor",
     "EQ": "Equal",
     "LT": "Less",
     "LE": "LessOrEqual",
@@ -29,11 +31,16 @@ _BINARY = {
 
 def aligned(op: OpContext, a: Value, b: Value) -> Value:
     """`b`, shaped so that NumPy's broadcasting against `a` does what the operator's `broadcast` and `axis` ask."""
+    if op.arg("broadcast", bool, False):
+        return aligned_at_axis(op, a, b)
+    if op.arg("axis", int, -1) != -1 or op.arg("axis_str", str, ""):
+        raise op.error("it has an axis, but not broadcast=1. Add that argument.")
+    return b
+
+
+def aligned_at_axis(op: OpContext, a: Value, b: Value) -> Value:
+    """The same with `broadcast` taken as set."""
     axis, axis_name, order = op.arg("axis", int, -1), op.arg("axis_str", str, ""), op.arg("order", str, "NCHW")
-    if not op.arg("broadcast", bool, False):
-        if axis != -1 or axis_name:
-            raise op.error("it has an axis, but not broadcast=1. Add that argument.")
-        return b
     if b.rank > a.rank:
         return b.reshape([])
     if all(size == 1 for size in b.shape):
@@ -60,15 +67,35 @@ def not_equal(op: OpContext, a: Value, b: Value) -> Value:
     return ~a.equal(aligned(op, a, b))
 
 
+@rule("BitwiseAnd", "BitwiseOr", "BitwiseXor")
+def bitwise(op: OpContext, a: Value, b: Value) -> Value:
+    return op.g.op(op.type.removeprefix("Bitwise") if a.dtype.kind == "b" else op.type, a, aligned(op, a, b))
+
+
+@rule("Mod")
+def remainder(op: OpContext, x: Value, *, divisor: int, sign_follow_divisor: bool = False) -> Value:
+    if not divisor:
+        raise op.error("its divisor is 0. Correct the net.")
+    wide = x.cast(np.int64)
+    # ONNX Runtime takes C's remainder in floating point, which loses the low bits of large numbers.
+    return (wide % divisor if sign_follow_divisor else wide - wide // divisor * divisor).cast(x.dtype)
+
+
 @rule("Pow")
 def power(op: OpContext, x: Value, y: Value | None = None) -> Value:
     return op.g.op("Pow", x, np.array(op.arg("exponent", float), x.dtype) if y is None else aligned(op, x, y))
 
 
-@rule("Sum")
+@rule("Sum", "SumInt")
 def total(op: OpContext, first: Value, *rest: Value) -> Value:
     # A chain of Adds, as ONNX Runtime's Sum lacks the integers and is not fused into convolutions.
     return functools.reduce(operator.add, rest, first)
+
+
+@rule("SumRelu")
+def rectified_total(op: OpContext, first: Value, *rest: Value) -> Value:
+    y = total(op, first, *rest)
+    return op.g.op("Relu", y) if y.dtype == np.float32 else op.g.op("Max", y, 0)
 
 
 @rule("Mean")
@@ -87,6 +114,38 @@ def scaled(op: OpContext, x: Value, *, scale: float = 1.0) -> Value:
     return x * scale
 
 
+@rule("ScaleBlobs")
+def each_scaled(op: OpContext, *inputs: Value, scale: float = 1.0) -> Sequence[Value]:
+    return [x * scale for x in inputs]
+
+
+@rule("RowMul")
+def scaled_rows(op: OpContext, x: Value, factors: Value) -> Value:
+    return x * factors.ravel().with_rank(x.rank)
+
+
+@rule("SquareRootDivide")
+def rows_over_roots(op: OpContext, x: Value, divisors: Value) -> Value:
+    divisors = divisors.cast(x.dtype)
+    return scaled_rows(op, x, reciprocal_root(op, op.g.where(divisors.equal(0), 1, divisors)))
+
+
+@rule("Cube")
+def cube(op: OpContext, x: Value) -> Value:
+    return x * x * x
+
+
+@rule("Cbrt")
+def cube_root(op: OpContext, x: Value) -> Value:
+    return op.g.op("Sign", x) * op.g.op("Pow", op.g.op("Abs", x), np.array(1 / 3, x.dtype))
+
+
+@rule("Log1p")
+def log_of_one_plus(op: OpContext, x: Value) -> Value:
+    # Adding 1 would round away most of a small number, so those take the series.
+    return op.g.where(op.g.op("Abs", x) < 0.02, x * (1 - x * (0.5 - x / 3)), op.g.op("Log", x + 1))
+
+
 @rule("Sqr")
 def square(op: OpContext, x: Value) -> Value:
     return x * x
@@ -102,6 +161,11 @@ def clip(op: OpContext, x: Value, *, min: float | None = None, max: float | None
     return op.g.op("Clip", x, min, max)
 
 
+@rule("IsNaN")
+def is_nan(op: OpContext, x: Value) -> Value:
+    return op.g.op("IsNaN", x).cast(np.uint8)
+
+
 @rule("ReplaceNaN")
 def replace_nan(op: OpContext, x: Value, *, value: float = 0.0) -> Value:
     return op.g.where(op.g.op("IsNaN", x), value, x)
@@ -110,6 +174,18 @@ def replace_nan(op: OpContext, x: Value, *, value: float = 0.0) -> Value:
 @rule("Where")
 def where(op: OpContext, condition: Value, a: Value, b: Value, *, broadcast_on_rows: bool = False) -> Value:
     return op.g.where(condition.with_rank(a.rank) if broadcast_on_rows else condition, a, b)
+
+
+@rule("Conditional")
+def choose_rows(op: OpContext, condition: Value, a: Value, b: Value) -> Value:
+    return where(op, condition, a, b, broadcast_on_rows=True)
+
+
+@rule("ByteWeightDequant")
+def byte_weights(op: OpContext, x: Value, *, shape: Sequence[int], min: float = -3.0, max: float = 3.0) -> Value:
+    if x.dtype != np.uint8:
+        raise op.error(f"its input is {x.spec}. Make it uint8, with GivenTensorByteStringToUInt8Fill.")
+    return x.reshape(shape).cast(np.float32) * ((max - min) / 255) + min
 
 
 @rule("Cast", ignores=["from_type"])

@@ -67,6 +67,46 @@ def gaussian_fill(op: OpContext, like: Value | None = None, *, mean: float = 0.0
     return op.g.op("RandomNormalLike", op.g.full(fill_shape(op, like), 0, np.float32), mean=mean, scale=std)
 
 
+@rule("UniformIntFill", note=_RANDOM_NOTE)
+def integer_fill(op: OpContext, like: Value | None = None, *bounds: Value, min: int = 0, max: int = 1) -> Value:
+    g = op.g
+    low, high = (g.scalar(bound, np.float64) for bound in bounds or (min, max))
+    shares = g.op("RandomUniformLike", g.full(fill_shape(op, like), 0, np.float64))
+    return g.op("Min", g.op("Floor", shares * (high - low + 1)) + low, high).cast(np.int32)
+
+
+@rule("XavierFill", "MSRAFill", note=_RANDOM_NOTE)
+def fan_scaled_fill(op: OpContext, like: Value | None = None) -> Value:
+    g, shape = op.g, fill_shape(op, like)
+    zeros, size = g.full(shape, 0, np.float32), shape.reduce("Prod").cast(np.float32)
+    if op.type == "XavierFill":
+        bound = g.op("Sqrt", shape.gather(0).cast(np.float32) * 3 / size)
+        return g.op("RandomUniformLike", zeros, low=-1.0, high=1.0) * bound
+    return g.op("RandomNormalLike", zeros) * g.op("Sqrt", shape.gather(1).cast(np.float32) * 2 / size)
+
+
+@rule("RangeFill")
+def counting_fill(op: OpContext, like: Value | None = None) -> Value:
+    return _flat_places(fill_shape(op, like)).cast(np.float32)
+
+
+@rule("DiagonalFill")
+def diagonal_fill(op: OpContext, like: Value | None = None) -> Value:
+    g, shape = op.g, fill_shape(op, like)
+    value = evaluate_fill(replace(_with_shape(op, []), type="ConstantFill"))
+    # Caffe2 steps through the flat tensor, so the diagonal of a tall matrix starts again below.
+    step = g.scalar(1)
+    for axis in range(1, op.known(shape.dim(0), "the rank of its result")):
+        step = step * shape.gather(axis) + 1
+    return g.constant(np.stack([np.zeros_like(value), value])).gather(
+        (_flat_places(shape) % step).equal(0).cast(np.int64)
+    )
+
+
+def _flat_places(shape: Value) -> Value:
+    return shape.g.op("Reshape", shape.g.range(shape.reduce("Prod")), shape, allowzero=1)
+
+
 @rule("Range")
 def counted_range(op: OpContext, first: Value, stop: Value | None = None, step: Value | None = None) -> Value:
     g, dtype = op.g, first.dtype

@@ -3,7 +3,7 @@
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channel_axis, channels_first, in_own_order
+from devplace.export.operators.layout import channel_axis, channels_first, in_own_order, is_channels_last
 from devplace.export.operators.windows import WINDOW_ARGUMENTS, spatial_argument
 from devplace.export.rules import rule
 from devplace.graph import Value
@@ -33,6 +33,14 @@ def resize_nearest(
 ) -> Value:
     factors = op.g.constant([height_scale, width_scale]) if scales is None else scales
     return in_own_order(op, nearest(channels_first(op, x), factors))
+
+
+@rule("ResizeNearest3D")
+def resize_volume(op: OpContext, x: Value) -> Value:
+    if is_channels_last(op):
+        raise op.error("Caffe2 resizes volumes only in the order NCHW. Correct the net.")
+    factors = [op.arg(f"{axis}_scale", float, 1.0) for axis in ("temporal", "height", "width")]
+    return nearest(x, op.g.constant(factors))
 
 
 def nearest(x: Value, factors: Value) -> Value:
@@ -75,3 +83,8 @@ def pad_image(op: OpContext, x: Value, *, mode: str = "constant", value: float =
         if min(head, tail) < 0:
             y = y.slice(axis, max(-head, 0), tail if tail < 0 else None)
     return in_own_order(op, y)
+
+
+@rule("IntegralImage")
+def integral_image(op: OpContext, x: Value) -> Value:
+    return op.g.op("CumSum", op.g.op("CumSum", op.g.op("Pad", x, [0, 0, 1, 1, 0, 0, 0, 0]), 3), 2)

@@ -1,10 +1,12 @@
-"""Slicing, gathering and picking the largest elements."""
+"""Slicing, gathering, scattering and picking the largest elements."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from devplace.export.context import REQUIRED, OpContext
+from devplace.export.operators.detection.lists import highest, places_where
+from devplace.export.operators.segments import combine_segments, lengths_of
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -39,6 +41,42 @@ def batch_gather(op: OpContext, data: Value, indices: Value, *, match_outer: boo
     return gather(op, data, indices, axis=1, match_outer=match_outer)
 
 
+@rule("RemoveDataBlocks")
+def without_rows(op: OpContext, data: Value, indices: Value) -> Value:
+    return data.gather(places_where(lengths_of(indices, data.dim(0)).equal(0)))
+
+
+@rule("Scatter")
+def scatter(op: OpContext, data: Value, indices: Value, updates: Value, *, axis: int = 1) -> Value:
+    return op.g.op("ScatterElements", data, indices, updates, axis=data.axis(axis))
+
+
+@rule("ScatterAssign")
+def assign_rows(op: OpContext, data: Value, indices: Value, rows: Value) -> Value:
+    g, indices = op.g, indices.ravel().cast(np.int64)
+    # ONNX leaves open which write to a repeated index wins, so all of them carry the last row.
+    last = combine_segments(g.range(indices.dim(0)), indices, data.dim(0), "max").gather(indices)
+    return g.op("ScatterND", data, indices.unsqueeze(1), rows.reshape([*indices.dims, *data.dims[1:]]).gather(last))
+
+
+@rule("CopyRowsToTensor")
+def assign_one_row(op: OpContext, data: Value, indices: Value, row: Value) -> Value:
+    return op.g.op("ScatterND", data, indices.cast(np.int64).unsqueeze(1), row.expand([*indices.dims, *row.dims]))
+
+
+@rule("ScatterWeightedSum")
+def add_to_rows(op: OpContext, data: Value, own_weight: Value, indices: Value, *pairs: Value) -> Value:
+    g, indices = op.g, indices.ravel()
+    dims = [*indices.dims, *data.dims[1:]]
+    places = indices.with_rank(data.rank).expand(dims)
+    # As in Caffe2, a row is scaled once for each time that it is named.
+    if own_weight.constant is None or own_weight.constant.item() != 1:
+        data = g.op("ScatterElements", data, places, g.scalar(own_weight, data.dtype).expand(dims), reduction="mul")
+    for rows, weight in zip(pairs[::2], pairs[1::2], strict=True):
+        data = g.op("ScatterElements", data, places, rows.reshape(dims) * g.scalar(weight, data.dtype), reduction="add")
+    return data
+
+
 @rule("ArgMax", "ArgMin")
 def position_of_extreme(op: OpContext, x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
     return op.g.op(op.type, x, axis=x.axis(axis), keepdims=keepdims)
@@ -63,3 +101,10 @@ def top_k(op: OpContext, x: Value, count: Value | None = None, *, axis: int = -1
             g.refine(result, [k if size is None and count is None else size for size in others]) for result in results
         ]
     return results[0], results[1], results[2].ravel()
+
+
+@rule("FlexibleTopK")
+def top_k_by_row(op: OpContext, x: Value, counts: Value) -> Sequence[Value]:
+    rows = x.flatten(x.rank - 1)
+    kept = places_where((op.g.range(rows.dim(1)) < counts.ravel().unsqueeze(1)).ravel())
+    return [result.ravel().gather(kept) for result in highest(rows, 0)]

@@ -1,5 +1,8 @@
 """Fully connected layers and matrix products."""
 
+import math
+from collections.abc import Sequence
+
 from devplace.export.context import OpContext
 from devplace.export.rules import rule
 from devplace.graph import Value
@@ -45,3 +48,25 @@ def batched_product(op: OpContext, a: Value, b: Value, *, trans_a: bool = False,
 def elementwise_linear(op: OpContext, x: Value, w: Value, b: Value, *, axis: int = 1) -> Value:
     dims = x.dims[x.axis(axis) :]
     return x * w.reshape(dims) + b.reshape(dims)
+
+
+@rule("TT")
+def tensor_train(
+    op: OpContext,
+    x: Value,
+    b: Value,
+    cores: Value,
+    *,
+    inp_sizes: Sequence[int],
+    out_sizes: Sequence[int],
+    tt_ranks: Sequence[int],
+) -> Value:
+    y, start = x, 0
+    for index in reversed(range(len(inp_sizes))):
+        rows, columns = inp_sizes[index] * tt_ranks[index + 1], tt_ranks[index] * out_sizes[index]
+        core = cores.slice(0, start, start + rows * columns).reshape([rows, columns])
+        y = (y.reshape([-1, rows]) @ core).reshape([-1, out_sizes[index]]).transpose()
+        start += rows * columns
+    # The batch is the last axis by now, but Caffe2 transposes as if it were the first.
+    dims = [x.dim(0), math.prod(out_sizes)]
+    return y.reshape(dims).transpose().reshape(dims) + b

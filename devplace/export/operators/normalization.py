@@ -76,6 +76,13 @@ def layer_norm(
     return y, mean, op.g.op("Sqrt", variance + epsilon)
 
 
+@rule("RMSNorm")
+def rms_norm(op: OpContext, x: Value, scale: Value, bias: Value, *, axis: int = 1, eps: float = 0.0) -> Sequence[Value]:
+    axis = x.axis(axis)
+    factors = _inverse_deviation((x * x).reduce("Mean", range(axis, x.rank)), eps)
+    return x * factors.with_rank(x.rank) * scale.reshape(x.dims[axis:]) + bias.reshape(x.dims[axis:]), factors
+
+
 @rule("LRN")
 def local_response_norm(
     op: OpContext, x: Value, *, size: int, alpha: float = 0.0, beta: float = 0.0, bias: float = 1.0
@@ -94,6 +101,12 @@ def local_response_norm(
 @rule("Normalize")
 def unit_length(op: OpContext, x: Value, *, axis: int = -1) -> Value:
     return x / op.g.op("Max", x.reduce("L2", [axis], keepdims=True), 1e-12)
+
+
+@rule("NormalizeL1", note="a vector of zeros stays zero, where Caffe2 is arbitrary")
+def unit_sum(op: OpContext, x: Value, *, axis: int = -1) -> Value:
+    norm = x.reduce("L1", [axis], keepdims=True)
+    return x / op.g.where(norm.equal(0), 1, norm)
 
 
 @rule("NormalizePlanarYUV")

@@ -1,10 +1,11 @@
-"""Max and average pooling."""
+"""Max, average and Lp pooling."""
 
-
+import math
+from dataclasses import replace
 
 from devplace.export.context import OpContext
 from devplace.export.operators.layout import channels_first, in_own_order
-from devplace.export.operators.windows import PAD_ARGUMENTS, WINDOW_ARGUMENTS, read_window, resolve_padding
+from devplace.export.operators.windows import PAD_ARGUMENTS, WINDOW_ARGUMENTS, LegacyPad, read_window, resolve_padding
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -19,6 +20,24 @@ def max_pool(op: OpContext, x: Value) -> Value:
 @rule(*(f"AveragePool{rank}" for rank in _RANKS), ignores=["group"])
 def average_pool(op: OpContext, x: Value, *, count_include_pad: bool = False) -> Value:
     return in_own_order(op, pool(op, channels_first(op, x), "Average", count_include_pad))
+
+
+@rule("LpPool", ignores=["group"])
+def norm_pool(op: OpContext, x: Value, *, p: float = 2.0) -> Value:
+    # ONNX's LpPool takes only a whole p, and has no CUDA kernel.
+    g = op.g
+    powers = g.op("Pow", g.op("Abs", channels_first(op, x)), p)
+    if is_global(op):
+        return in_own_order(op, g.op("Pow", powers.sum(range(2, x.rank), keepdims=True), 1 / p))
+    powers, window = resolve_padding(op, powers, read_window(op, x))
+    if max(window.dilations) > 1:
+        raise op.error("Caffe2 has no pooling with dilation. Remove that argument.")
+    if any(window.pads) and window.legacy != LegacyPad.SAME:
+        # A window may hold only padding, which AveragePool refuses.
+        powers = g.op("Pad", powers, window.pads, None, list(range(2, x.rank)))
+        window = replace(window, pads=[0] * len(window.pads))
+    means = g.op("AveragePool", powers, count_include_pad=1, **window.attributes)
+    return in_own_order(op, g.op("Pow", means * math.prod(window.kernel), 1 / p))
 
 
 def is_global(op: OpContext) -> bool:
@@ -37,7 +56,5 @@ def pool(op: OpContext, x: Value, kind: str, count_pads: bool = False) -> Value:
         raise op.error("Caffe2 has no pooling with dilation. Remove that argument.")
     if any(pad >= kernel for pad, kernel in zip(window.pads, window.kernel * 2, strict=True)):
         # Rounding up with a stride beyond the kernel does this at some image sizes.
-        raise op.error(
-            "a window may lie outside its input, where Caffe2 is arbitrary. Fix the size with --input."
-        )
+        raise op.error("a window may lie outside its input, where Caffe2 is arbitrary. Fix the size with --input.")
     return op.g.op(f"{kind}Pool", x, count_include_pad=int(count_pads) or None, **window.attributes)

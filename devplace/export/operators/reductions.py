@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
+from devplace.export.operators.elementwise import aligned_at_axis
+from devplace.export.operators.layout import channel_axis
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -34,7 +36,7 @@ def reduce_end(op: OpContext, x: Value, lengths: Value | None = None, *, num_red
     return total / lengths.cast(x.dtype) if how == "Mean" else total
 
 
-@rule("SumElements")
+@rule("SumElements", "SumElementsInt")
 def sum_elements(op: OpContext, x: Value, *, average: bool = False) -> Value:
     return _reduce(x, "Mean" if average else "Sum", range(x.rank), keepdims=False)
 
@@ -42,6 +44,52 @@ def sum_elements(op: OpContext, x: Value, *, average: bool = False) -> Value:
 @rule("AveragedLoss")
 def averaged_loss(op: OpContext, x: Value) -> Value:
     return x.reduce("Mean", range(x.rank))
+
+
+@rule("SumSqrElements")
+def sum_squares(op: OpContext, x: Value, *, average: bool = False) -> Value:
+    return sum_elements(op, x * x, average=average)
+
+
+@rule("LpNorm")
+def sum_powers(op: OpContext, x: Value, *, p: int = 2, average: bool = False) -> Value:
+    if p not in (1, 2):
+        raise op.error(f"its p is {p}. Make it 1 or 2.")
+    return sum_elements(op, x * x if p == 2 else op.g.op("Abs", x), average=average).reshape([1])
+
+
+@rule("ReduceTailSum")
+def sum_each_row(op: OpContext, x: Value) -> Value:
+    return x.sum(range(1, x.rank))
+
+
+@rule("RowwiseMax", "ColwiseMax")
+def matrix_maxima(op: OpContext, x: Value) -> Value:
+    return x.reduce("Max", [2 if op.type == "RowwiseMax" else 1])
+
+
+@rule("SumReduceLike", ignores=["broadcast"])
+def undo_broadcast(op: OpContext, x: Value, like: Value) -> Value:
+    g, dims = op.g, aligned_at_axis(op, x, like).dims
+    dims = [1] * (x.rank - len(dims)) + dims
+    if all(isinstance(size, int) for size in dims):
+        return x.sum([axis for axis, size in enumerate(dims) if size == 1]).reshape_like(like)
+    axes = g.op("NonZero", g.sizes(dims).equal(1)).gather(0)
+    return g.op("ReduceSum", x, axes, noop_with_empty_axes=1).reshape_like(like)
+
+
+@rule("Moments")
+def mean_and_variance(op: OpContext, x: Value, *, axes: Sequence[int] = (), keepdims: bool = True) -> Sequence[Value]:
+    axes = axes or range(x.rank)
+    centred = x - _reduce(x, "Mean", axes, keepdims=True)
+    return _reduce(x, "Mean", axes, keepdims), _reduce(centred * centred, "Mean", axes, keepdims)
+
+
+@rule("ChannelStats", "BatchMoments")
+def channel_statistics(op: OpContext, x: Value) -> Sequence[Value]:
+    """The sums or the means, of the elements and of their squares."""
+    axes = [axis for axis in range(x.rank) if axis != channel_axis(op, x)]
+    return [_reduce(y, "Sum" if op.type == "ChannelStats" else "Mean", axes, keepdims=False) for y in (x, x * x)]
 
 
 def _reduce(x: Value, how: str, axes: Sequence[int], keepdims: bool) -> Value:

@@ -16,6 +16,21 @@ def shape_of(op: OpContext, x: Value, *, axes: Sequence[int] = ()) -> Value:
     return shape.gather(list(axes)) if axes else shape
 
 
+@rule("Size")
+def element_count(op: OpContext, x: Value) -> Value:
+    return op.g.op("Size", x)
+
+
+@rule("IsEmpty")
+def is_empty(op: OpContext, x: Value) -> Value:
+    return op.g.op("Size", x).equal(0)
+
+
+@rule("HasElements")
+def has_elements(op: OpContext, first: Value, *rest: Value) -> Value:
+    return sum((op.g.op("Size", x) for x in rest), op.g.op("Size", first)) > 0
+
+
 @rule("Reshape")
 def reshape(op: OpContext, x: Value, new_shape: Value | None = None) -> Sequence[Value]:
     g = op.g
@@ -48,6 +63,18 @@ def flatten_to_vector(op: OpContext, x: Value) -> Value:
     return x.ravel()
 
 
+@rule("PrependDim")
+def split_first_axis(op: OpContext, x: Value, *, dim_size: int) -> Value:
+    if isinstance(length := x.dim(0), int) and length % dim_size:
+        raise op.error(f"axis 0 of {x.spec} does not divide into {dim_size} parts. Check --input.")
+    return x.reshape([dim_size, length // dim_size, *x.dims[1:]])
+
+
+@rule("MergeDim")
+def merge_first_axes(op: OpContext, x: Value) -> Value:
+    return x.reshape([x.dim(0) * x.dim(1), *x.dims[2:]])
+
+
 @rule("Squeeze")
 def squeeze(op: OpContext, x: Value, *, dims: Sequence[int]) -> Value:
     return x.squeeze(*sorted(set(dims)))
@@ -78,6 +105,11 @@ def tile(op: OpContext, x: Value, *given: Value, tiles: int = 1, axis: int = 0) 
     if along.constant is None:
         return y
     return g.refine(y, [None if index == along.constant else size for index, size in enumerate(x.shape)])
+
+
+@rule("NumpyTile")
+def tile_every_axis(op: OpContext, x: Value, repeats: Value) -> Value:
+    return op.g.op("Tile", x, repeats)
 
 
 @rule("Concat")

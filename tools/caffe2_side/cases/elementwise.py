@@ -15,7 +15,7 @@ def positive(draw, op_type):
     return single(op_type, [draw.floats(draw.shape(), 0.05, 9)])
 
 
-@cases("Negative", "Sign")
+@cases("Negative", "Sign", "Cube")
 def numeric(draw, op_type):
     return single(op_type, [draw.array(draw.shape(), draw.number_type())])
 
@@ -37,6 +37,8 @@ FLOAT_ARGUMENTS = {
     "ReluN": ["n"],
     "Scale": ["scale"],
     "Selu": ["alpha", "scale"],
+    "StumpFunc": ["threshold", "low_value", "high_value"],
+    "ThresholdedRelu": ["alpha"],
 }
 
 
@@ -149,7 +151,7 @@ def logit(draw, op_type):
     return single(op_type, [draw.floats(draw.shape(), -0.1, 1.1)], eps=draw.maybe(draw.float(0.001, 0.2)))
 
 
-@cases("Softmax", "Normalize")
+@cases("Softmax", "Normalize", "NormalizeL1")
 def along_an_axis(draw, op_type):
     shape = draw.shape(2)
     return single(op_type, [draw.floats(shape)], axis=draw.maybe(draw.int(-len(shape), len(shape) - 1)))
@@ -159,3 +161,80 @@ def along_an_axis(draw, op_type):
 def dropout(draw, op_type):
     is_test = draw.flag()
     return single(op_type, [draw.floats(draw.shape())], 2 - is_test, is_test=is_test, ratio=0.4 * is_test)
+
+
+@cases("Acos", "Asin", "Atan", "Cbrt", "Cosh", "EnsureDense", "Sinh", "Tan")
+def unary_within_one(draw, op_type):
+    return single(op_type, [draw.floats(draw.shape(0), -1, 1)])
+
+
+@cases("Mish")
+def mish(draw, op_type):
+    return single(op_type, [draw.array(draw.shape(), draw.pick(np.float32, np.float64)) * draw.pick(1, 60)])
+
+
+@cases("Log1p")
+def near_zero(draw, op_type):
+    shape = draw.shape(2)
+    return single(op_type, [draw.floats(shape, -1, 2) * 10 ** draw.floats(shape, -4, 0)])._replace(rtol=1e-5, atol=0)
+
+
+@cases("IsNaN")
+def is_nan(draw, op_type):
+    x = draw.array(draw.shape(), draw.pick(np.float32, np.float64))
+    x[x > 0] = np.nan
+    return single(op_type, [x])
+
+
+@cases("Xor", "BitwiseAnd", "BitwiseOr", "BitwiseXor")
+def bitwise(draw, op_type):
+    dtype = bool if op_type == "Xor" else draw.pick(bool, np.int32, np.int64)
+    shapes, args = broadcast_shapes(draw)
+    return single(op_type, [draw.array(shape, dtype) for shape in shapes], **args)
+
+
+@cases("SumReduceLike")
+def undo_broadcast(draw, op_type):
+    shapes, args = broadcast_shapes(draw)
+    shapes = shapes if args else [shapes[0], shapes[0][1:]]
+    dtype = draw.pick(np.float32, np.float32, np.float64)
+    return single(op_type, [draw.array(shape, dtype) for shape in shapes], **args)
+
+
+@cases("Mod")
+def remainder(draw, op_type):
+    dtype = draw.pick(np.int32, np.int64)
+    largest = draw.pick(9, np.iinfo(dtype).max - 1)
+    x, divisor = draw.integers(draw.shape(), -largest, largest, dtype), draw.pick(3, -4, 2**40 + 1, -1234567)
+    return single(op_type, [x], divisor=divisor, sign_follow_divisor=draw.maybe(1))
+
+
+@cases("SumRelu", "SumInt")
+def sums(draw, op_type):
+    shape, dtype = draw.shape(), np.int32 if op_type == "SumInt" else draw.number_type()
+    return single(op_type, [draw.array(shape, dtype) for _ in range(draw.int(1, 3))])
+
+
+@cases("ScaleBlobs")
+def each_scaled(draw, op_type):
+    count = draw.int(1, 3)
+    return single(op_type, [draw.floats(draw.shape()) for _ in range(count)], count, scale=draw.maybe(1.7))
+
+
+@cases("RowMul", "SquareRootDivide")
+def by_rows(draw, op_type):
+    x = draw.floats(draw.shape())
+    dtype = np.float32 if op_type == "RowMul" else draw.pick(np.float32, np.int32, np.int64)
+    return single(op_type, [x, draw.integers(len(x), 0, 3).astype(dtype)])
+
+
+@cases("Conditional")
+def choose_rows(draw, op_type):
+    shape, dtype = draw.shape(), draw.any_type()
+    return single(op_type, [draw.array(shape[:1], bool), draw.array(shape, dtype), draw.array(shape, dtype)])
+
+
+@cases("ByteWeightDequant")
+def byte_weights(draw, op_type):
+    x = draw.integers(draw.shape(), 0, 255, np.uint8)
+    return single(op_type, [x.ravel()], shape=x.shape, min=draw.maybe(-0.4), max=draw.maybe(1.3))

@@ -142,3 +142,35 @@ def cell(draw, op_type):
     inputs += [draw.integers([batch], 0, 3)] * has_lengths + [draw.integers([1], 0, 2)]
     args = {"sequence_lengths": has_lengths, "drop_states": draw.flag(), "forget_bias": draw.maybe(0.7)}
     return single(op_type, inputs, 1 + is_lstm, **args)
+
+
+@cases("RMSNorm")
+def rms_norm(draw, op_type):
+    shape, dtype = draw.shape(2), draw.pick(np.float32, np.float64)
+    axis = draw.int(-len(shape), len(shape) - 1)
+    inputs = [draw.array(size, dtype) for size in (shape, *[[int(np.prod(shape[axis:]))]] * 2)]
+    return single(op_type, inputs, 2, axis=axis, eps=draw.maybe(0.1))
+
+
+@cases("TT")
+def tensor_train(draw, op_type):
+    count = draw.int(1, 3)
+    inputs, outputs, ranks = draw.ints(count, 1, 3), draw.ints(count, 1, 3), [1, *draw.ints(count - 1, 1, 3), 1]
+    cores = draw.floats([sum(np.prod([inputs, outputs, ranks[1:], ranks[:-1]], 0))], -1, 1)
+    tensors = [draw.floats([draw.int(1, 3), np.prod(inputs)]), draw.floats([np.prod(outputs)]), cores]
+    return single(op_type, tensors, inp_sizes=inputs, out_sizes=outputs, tt_ranks=ranks)
+
+
+@cases("InferenceLSTM")
+def stacked_lstm(draw, op_type):
+    steps, batch, features, width = draw.ints(4, 1, 3)
+    layers, ways, has_biases, batch_first = draw.int(1, 2), draw.int(1, 2), draw.flag(), draw.flag()
+    shapes = [
+        [batch, steps, features] if batch_first else [steps, batch, features],
+        *[[layers * ways, batch, width]] * 2,
+    ]
+    for index in range(layers * ways):
+        shapes += [[4 * width, features if index < ways else ways * width], [4 * width, width]]
+        shapes += [[4 * width]] * 2 * has_biases
+    args = {"num_layers": layers, "bidirectional": ways - 1, "has_biases": has_biases, "batch_first": batch_first}
+    return single(op_type, [draw.floats(shape, -1, 1) for shape in shapes], 3, **args)
