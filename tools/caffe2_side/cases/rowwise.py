@@ -33,7 +33,10 @@ def quantize(draw, op_type):
     leading = rows if "Fake" in op_type else draw.pick(rows, rows, [], [2, *rows])
     width = 4 * draw.int(1, 10) if "8Bit" not in op_type and "Fake" not in op_type else draw.int(1, 40)
     x = numbers(draw, [*leading, width], np.float16 if op_type.startswith("Half") else np.float32)
-    return single(op_type, [x], engine=draw.maybe("GREEDY"))
+    # Caffe2's greedy search never ends on a row so narrow that float32 loses its steps.
+    spans = np.ptp(x.astype(np.float64), axis=-1)
+    is_narrow = np.any((spans > 0) & (spans < 1e-4 * np.abs(x).max(-1)))
+    return single(op_type, [x], engine=None if is_narrow else draw.maybe("GREEDY"))
 
 
 @cases(
