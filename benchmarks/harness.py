@@ -4,6 +4,7 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,17 @@ T = TypeVar("T")
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = ROOT / "benchmarks" / "peers"
 DEVPLACE = (sys.executable, "-P", "-m", "devplace.cli")
+
+# Linux counts a parent's memory into its child's peak, so the parent must be this small process.
+_METER = """
+import os, sys, time
+report, *command = sys.argv[1:]
+start = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawnp(command[0], command, os.environ), 0)
+with open(report, "w") as file:
+    print(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, file=file)
+sys.exit(status != 0)
+"""
 
 
 @dataclass(frozen=True)
@@ -77,20 +89,18 @@ class Finished(NamedTuple):
     output: str
 
 
+def metered(command: Sequence[object], report: Path) -> list[str]:
+    """A command that runs `command`, and writes its seconds and the peak megabytes of its largest process to `report`."""
+    return [sys.executable, "-S", "-c", _METER, str(report), *map(str, command)]
+
+
 def run_process(command: Sequence[object], environment: Mapping[str, str] | None = None) -> Finished:
-    """Run a command to its end. The peak is that of its largest process."""
-    start = time.perf_counter()
-    process = subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.PIPE, text=True, env={**os.environ, **(environment or {})}
-    )
-    assert process.stdout is not None
-    with process.stdout:
-        output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args, output)
-    return Finished(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, output)
+    """Run a command to its end."""
+    with tempfile.TemporaryDirectory() as folder:
+        report, variables = Path(folder, "report"), {**os.environ, **(environment or {})}
+        done = subprocess.run(metered(command, report), stdout=subprocess.PIPE, text=True, env=variables, check=True)
+        elapsed, peak = map(float, report.read_text().split())
+    return Finished(elapsed, peak, done.stdout)
 
 
 def peer_python(peer: str) -> Path:

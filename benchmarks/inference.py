@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ import numpy as np
 
 import devplace
 from benchmarks.harness import PEERS, Row, Settings, interleave, peer_python, seconds
+from benchmarks.public_nets import net_folder
 
 WORKS = (
     ("Run converted ResNet-50", "resnet50", "exact", "3.5x"),
@@ -37,7 +37,7 @@ def rows(settings: Settings) -> Iterator[Row]:
 def measure(case: Path, int8: str, settings: Settings) -> tuple[list[float], list[float]]:
     """Our milliseconds, and Caffe2's."""
     folder = settings.scratch / "inference"
-    model, feeds = load_case(case, settings.scratch), dict(np.load(case / "inputs.npz"))
+    model, feeds = devplace.load(net_folder(case, settings.scratch)), dict(np.load(case / "inputs.npz"))
     model.save(folder)
     shutil.copyfile(case / "inputs.npz", folder / "inputs.npz")
     inputs = {name: (array.dtype, array.shape) for name, array in feeds.items()}
@@ -50,14 +50,6 @@ def measure(case: Path, int8: str, settings: Settings) -> tuple[list[float], lis
         samples = interleave(contenders, settings.repeats)
     shutil.rmtree(folder)
     return samples["ours"], samples["theirs"]
-
-
-def load_case(case: Path, scratch: Path) -> devplace.Model:
-    """A public net, with its own weights or those that `weights.py` beside the nets' folder generates."""
-    init = min(case.glob("init_net.*"), default=scratch / f"{case.name}_init_net.pb")
-    if not init.exists():
-        subprocess.run([sys.executable, case.parents[1] / "weights.py", case / "weights.json", init], check=True)
-    return devplace.load(min(case.glob("predict_net.*")), init=init)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """`devplace train` beside PyTorch's DistributedDataParallel, on two ranks of one host."""
 
 import json
-import os
 import subprocess
 import time
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import DEVPLACE, PEERS, Row, Settings, interleave, peer_python
+from benchmarks.harness import DEVPLACE, PEERS, Row, Settings, interleave, metered, peer_python
 from devplace import Model, NetBuilder
 
 RANKS = 2
@@ -47,7 +46,7 @@ def rows(settings: Settings) -> Iterator[Row]:
     for name, workload in WORKLOADS.items():
         folder = settings.scratch / name
         write_inputs(name, workload, folder)
-        contenders = {"ours": partial(train, workload, folder), "theirs": partial(train_peer, name, workload)}
+        contenders = {"ours": partial(train, workload, folder), "theirs": partial(train_peer, name, workload, folder)}
         samples = interleave(contenders, settings.repeats)
         speed, start, memory = zip(*(zip(*samples[who], strict=True) for who in contenders), strict=True)
         yield Row(f"Train {name} on {RANKS} ranks", PEER, "samples/s", *speed, workload.target, higher_is_better=True)
@@ -60,33 +59,33 @@ def train(workload: Workload, folder: Path) -> Measures:
     """With shuffling, loading, logging and checkpoints, none of which the peer does."""
     command = [*DEVPLACE, "train", folder, "--data", folder / "data.npz", "-o", folder / "run", "--overwrite"]
     command += ["--ranks", RANKS, "--threads", 1, "--batch-size", workload.batch_size, "--steps", workload.steps]
-    _, first_step, peak = watch([*command, "--lr", 0.01, "--momentum", 0.9])
+    _, first_step, peak = watch([*command, "--lr", 0.01, "--momentum", 0.9], folder / "report")
     times = [json.loads(line)["seconds"] for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
     samples = workload.batch_size * (workload.steps - WARM_UP_STEPS)
     return Measures(samples / (times[-1] - times[WARM_UP_STEPS - 1]), first_step, peak)
 
 
-def train_peer(name: str, workload: Workload) -> Measures:
+def train_peer(name: str, workload: Workload, folder: Path) -> Measures:
     script = [peer_python("torch"), PEERS / "torch_training.py"]
-    output, first_step, peak = watch([*script, name, RANKS, workload.batch_size, workload.peer_steps])
+    output, first_step, peak = watch(
+        [*script, name, RANKS, workload.batch_size, workload.peer_steps], folder / "report"
+    )
     return Measures(float(output), first_step, peak)
 
 
-def watch(command: Sequence[object]) -> tuple[str, float, float]:
+def watch(command: Sequence[object], report: Path) -> tuple[str, float, float]:
     """A job's output, the seconds until it reports its first step, and the peak megabytes of its largest process."""
     start, first_step, said = time.perf_counter(), None, []
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(list(map(str, command)), text=True, **pipes) as process:
+    with subprocess.Popen(metered(command, report), text=True, **pipes) as process:
         for line in process.stderr:
             said.append(line)
             if first_step is None and line.startswith("step 1"):
                 first_step = time.perf_counter() - start
         output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-        process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode or first_step is None:
         raise RuntimeError(f"{command} failed:\n{''.join(said)}")
-    return output, first_step, usage.ru_maxrss * 1024 / 1e6
+    return output, first_step, float(report.read_text().split()[1])
 
 
 def write_inputs(name: str, workload: Workload, folder: Path) -> None:

@@ -24,7 +24,9 @@ def test_export_computes_what_caffe2_did(op_type):
 
 
 def test_every_rule_has_a_recorded_case():
-    covered = {op.type for cases in CASES.values() for net in [model_of(cases[0])] for op in net.net.walk()}
+    # Scopes and Int8 fills occur only within the cases of other operators.
+    models = [model_of(case) for op_type in ("If", "Int8Conv") for case in CASES[op_type]]
+    covered = {*CASES, *(op.type for model in models for net in (model.net, model.init) for op in net.walk())}
     rules = {op_type: find_rule(op_type) for op_type in RULES}
     lacking = [
         op_type
