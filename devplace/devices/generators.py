@@ -14,6 +14,7 @@ import numpy as np
 
 from devplace.devices.backends import BACKENDS
 from devplace.devices.device import Device
+from devplace.devices.forks import after_fork
 from devplace.errors import UsageError
 
 
@@ -87,8 +88,7 @@ class _Defaults:
 
 
 _defaults = _Defaults()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_defaults.renew_lock)
+after_fork(_defaults, _Defaults.renew_lock)
 
 
 def default_generator(device: Device | str = "cpu") -> Generator:

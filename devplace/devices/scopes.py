@@ -15,6 +15,11 @@ def current_device() -> Device | None:
     return _CURRENT.get()
 
 
+def chosen_device(device: str | Device | None) -> Device | None:
+    """What a `device` argument means. Only None stands for the scope's: 0 is a mistake, and must not give the CPU."""
+    return current_device() if device is None else Device.parse(device)
+
+
 @contextmanager
 def device_scope(device: str | Device) -> Iterator[Device]:
     """Make `device` the current one. If it names no node, it stays on the node of the scope around it."""

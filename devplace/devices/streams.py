@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 from devplace.devices.device import CPU, Device
+from devplace.devices.forks import after_fork
 from devplace.devices.futures import AwaitableFuture
-from devplace.devices.scopes import current_device, device_scope
+from devplace.devices.scopes import chosen_device, device_scope
 from devplace.errors import UsageError
 
 P = ParamSpec("P")
@@ -51,19 +52,23 @@ class Stream:
         cuda_stream: object = None,
         max_pending: int = 1024,
     ) -> None:
-        self.device = Device.parse(device or current_device() or CPU)
+        self.device = chosen_device(device) or CPU
         self.name = name
         self.cuda_stream = None if cuda_stream is None else _cuda_address(cuda_stream, self.device)
         self._source = cuda_stream  # Its owner may destroy the CUDA stream with the last reference.
         if max_pending < 1:
             raise UsageError(f"a stream cannot hold {max_pending} pieces of work. Give max_pending=1 or more.")
         self._max_pending = max_pending
+        self._closed = False
+        self._start_empty()
+        after_fork(self, Stream._start_empty)
+
+    def _start_empty(self) -> None:
         self._queue: deque[Callable[[], object]] = deque()
         self._changed = threading.Condition()
         self._worker: threading.Thread | None = None
         self._unfinished = 0
         self._failure: BaseException | None = None
-        self._closed = False
 
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> AwaitableFuture[T]:
         """Queue a call. If it fails, later work still runs, and the future and the next `synchronize` both raise."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, overload
 
 from devplace import tracing
+from devplace.devices.forks import after_fork
 from devplace.devices.futures import AwaitableFuture
 from devplace.errors import UsageError
 
@@ -82,14 +83,18 @@ class Batcher(Generic[Item, Result]):
         functools.update_wrapper(self, function, updated=())
         self._function, self._key, self._size = function, key, size
         self._max_batch, self._max_delay, self._max_pending = max_batch, max_delay, max_pending
+        self._closed = False
+        self._attribute = ""
+        self._start_empty()
+        after_fork(self, Batcher._start_empty)
+
+    def _start_empty(self) -> None:
         self._groups: dict[Hashable, _Group] = {}
-        self._room = max_pending
+        self._room = self._max_pending
         self._lock = threading.Lock()
         self._has_work = threading.Condition(self._lock)
         self._has_room = threading.Condition(self._lock)
         self._worker: threading.Thread | None = None
-        self._closed = False
-        self._attribute = ""
 
     def __call__(self, item: Item) -> AwaitableFuture[Result]:
         try:

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
-from devplace.devices import CPU, Device, Stream, current_device, current_stream
+from devplace.devices import CPU, Device, Stream, current_stream
+from devplace.devices.forks import after_fork
 from devplace.devices.futures import AwaitableFuture
+from devplace.devices.scopes import chosen_device
 from devplace.errors import DevplaceError, UsageError
 from devplace.files import PathLike
 from devplace.runtime import batching, providers
@@ -59,7 +61,7 @@ class Executor:
         max_delay: float = batching.MAX_DELAY,
         max_pending: int = batching.MAX_PENDING,
     ) -> None:
-        self.device = providers.require(device or current_device() or CPU)
+        self.device = providers.require(chosen_device(device) or CPU)
         self._batcher = batching.Batcher(_answer, max_batch=max_batch, max_delay=max_delay, max_pending=max_pending)
         self._max_batch = max_batch
         memory = SHARED_CACHE if cache is True else cache or None
@@ -70,6 +72,7 @@ class Executor:
             self._loader, conversion, SessionSettings(self.device, threads, spin)
         )
         self._on_streams: set[concurrent.futures.Future[Results]] = set()
+        after_fork(self, lambda executor: executor._on_streams.clear())
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:

@@ -1,5 +1,6 @@
 """ONNX Runtime sessions that run where they were asked to, and can say where each node went."""
 
+import ctypes
 import functools
 import shutil
 import tempfile
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
 from devplace.devices import CPU, Device, backend_of
+from devplace.devices.forks import after_fork
 from devplace.errors import DeviceError, DevplaceError, DevplaceWarning, RunError, UsageError
 from devplace.runtime import profiles, providers
 from devplace.runtime.bindings import Binding
@@ -112,6 +114,7 @@ class Session:
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
         with self.guard, tracing.span("open session", device=self.device):
             self.ort_session = self._load(content, options, settings)
+        after_fork(self.ort_session, _keep_for_ever)
         if trace:
             trace.collect_at_end(lambda: profiles.collect(self.ort_session, plan, trace))
         self.assignment = self._read_assignment()
@@ -196,6 +199,11 @@ class Session:
                     "Take it off the fallback list, or choose the device cpu."
                 )
         return Assignment.compare(self.plan, device, actual)
+
+
+def _keep_for_ever(ort_session: object) -> None:
+    """Freeing a session, even as Python exits, waits for its threads, and a forked child does not have them."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(ort_session))
 
 
 def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | None) -> Any:

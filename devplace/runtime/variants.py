@@ -73,7 +73,9 @@ class Variants:
                 raise
             try:
                 program = self._load(specs, cuda_stream)
-            except (ConversionError, RunError, UsageError):
+            except (ConversionError, RunError, UsageError) as error:
+                if fed := ", ".join(repr(name) for name in specs if name not in program.session.inputs):
+                    raise DataError(f"cannot feed the weight {fed} with what was given: {error}") from None
                 raise mismatch from None
         return program, *program.admit(inputs)
 

@@ -305,3 +305,19 @@ def test_threads_can_share_webgpu():
 def test_the_scope_gives_the_default_device():
     with devplace.device_scope(use_webgpu()):
         assert Executor(parse(DOUBLE)).assignment.counts == {"webgpu": 1}
+
+
+@pytest.mark.parametrize("device", [0, ""])
+def test_only_none_stands_for_the_default_device(device):
+    for make in (
+        lambda: Executor(linear_net(), device),
+        lambda: Stream(device),
+        lambda: devplace.Trainer(linear_net(), {}, device=device),
+    ):
+        with pytest.raises(DevplaceError, match="cannot read the device"):
+            make()
+
+
+def test_a_fed_weight_that_does_not_fit_says_why():
+    with pytest.raises(DataError, match=r"cannot feed the weight 'w'.*float32\[3, 5\]"):
+        Executor(linear_net()).run({"x": normal(2, 6), "w": normal(3, 5)})
