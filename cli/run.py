@@ -82,8 +82,10 @@ def command(
     from devplace.distributed import must_launch, spawn
     from devplace.files import read_text
     from devplace.net.loading import model_files
+    from devplace.runtime.sources import find_onnx_file
 
-    options.refuse_overwriting([out, profile], [*model_files(net, init), data, classes, *(rules or ())])
+    models = model_files(find_onnx_file(net) or net, init)
+    options.refuse_overwriting([out, profile], [*models, data, classes, *(rules or ())])
     if out and profile and out.resolve() == profile.resolve():
         raise UsageError(f"-o and --profile both name {out}. Give two files.")
     names = [line.strip() for line in read_text(classes).splitlines()] if classes else []

@@ -129,7 +129,8 @@ def command(
         images=image_options,
         **settings,
     )
-    refuse_overwriting([profile], [net, init, data, eval_data, *(rules or ())])
+    if profile:
+        _check_profile(profile, out, net, init, [data, eval_data, *(rules or ())])
     starts_ranks = must_launch(ranks)
     if dry_run:
         plan = trainer.plan(ranks)
@@ -147,6 +148,18 @@ def command(
                 result = trainer.fit(out, resume=resume, overwrite=overwrite, progress=display.show)
         if communicator.rank == 0:
             print_result(result, totals, as_json)
+
+
+def _check_profile(profile: Path, out: Path | None, net: Path, init: Path | None, others: list[Path | None]) -> None:
+    """The timeline is written last, and must replace neither an input nor a result."""
+    from devplace.net.loading import model_files
+    from devplace.runtime.sources import find_onnx_file
+    from devplace.training.folder import FILES
+
+    refuse_overwriting([profile], [*model_files(find_onnx_file(net) or net, init), *others])
+    taken = [out, *(out / name for name in (*FILES, "value_info.json"))] if out else []
+    if profile.is_dir() or profile.resolve() in map(Path.resolve, taken):
+        raise UsageError(f"--profile names {profile}, which is a folder or a result of the run. Choose another file.")
 
 
 def _pairs(texts: list[str]) -> dict[str, str]:

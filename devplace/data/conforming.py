@@ -38,6 +38,8 @@ def fitted_shape(name: str, shape: Shape, wanted: Shape | None) -> Shape:
         remedy = "Its channels come last: move them with array.transpose(0, 3, 1, 2)."
     elif len(shape) == 4 and _fits((shape[0], *shape[2:], shape[1]), wanted):
         remedy = "Its channels come first: move them with array.transpose(0, 2, 3, 1)."
+    elif len(shape) == 3 and not isinstance(shape[0], int) and _fits((shape[0], 1, *shape[1:]), wanted):
+        remedy = "Its samples lack the axis of the channels: add one with array[:, None]."
     elif _fits((None, *shape), wanted):
         remedy = "It lacks an axis, such as the batch's: add one with array[None]."
     raise DataError(f"{name!r} has the shape {format_shape(shape)}, but the net takes {format_shape(wanted)}. {remedy}")

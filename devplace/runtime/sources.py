@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
+ONNX_MODEL = "model.onnx"
+
 InputSpecs = Mapping[str, tuple[Any, Sequence[int | str | None] | None]]
 
 
@@ -79,14 +81,14 @@ class Source(ABC):
 
 
 def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> Source:
-    is_path = isinstance(model, str | os.PathLike)
-    if isinstance(model, str | os.PathLike) and not is_onnx_file(Path(model)):
+    onnx_file = None
+    if isinstance(model, str | os.PathLike) and (onnx_file := find_onnx_file(Path(model))) is None:
         return _NetFiles(Path(model), None if init is None else Path(init))
     if init is not None:
-        subject = f"{model} is an ONNX model" if is_path else "the model is loaded already"
+        subject = f"{onnx_file} is an ONNX model" if onnx_file else "the model is loaded already"
         raise UsageError(f"{subject}, and has its own weights. Leave the init net out.")
-    if isinstance(model, str | os.PathLike):
-        return _OnnxFile(Path(model))
+    if onnx_file:
+        return _OnnxFile(onnx_file)
     if isinstance(model, Model):
         return _Net(model)
     import onnx
@@ -96,13 +98,18 @@ def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None
     raise UsageError(f"cannot run a {type(model).__name__}. Give a devplace.Model, an onnx.ModelProto or a path.")
 
 
-def is_onnx_file(path: Path) -> bool:
-    """By name, or by content: an ONNX model starts with its version number, where a Caffe2 net has its name."""
+def find_onnx_file(path: Path) -> Path | None:
+    """The ONNX model that `path` is, or that a folder holds in place of a Caffe2 net, as that of a training run may.
+
+    It is known by name, or by content: it starts with its version number, where a Caffe2 net has its name.
+    """
     with contextlib.suppress(OSError):
+        if path.is_dir() and not any(path.glob("*.[pP][bB]*")):
+            path /= ONNX_MODEL
         if path.is_file():
             with path.open("rb") as file:
-                return path.suffix.lower() == ".onnx" or file.read(1) == b"\x08"
-    return False
+                return path if path.suffix.lower() == ".onnx" or file.read(1) == b"\x08" else None
+    return None
 
 
 class _Net(Source):

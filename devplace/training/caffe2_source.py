@@ -20,9 +20,9 @@ from devplace.net.readers import reader_outputs
 from devplace.net.roles.outputs import find_outputs
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow
+from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, TensorSpec
 from devplace.training.feed import Samples
-from devplace.training.folder import ONNX_MODEL
 from devplace.training.sources import Forward, Labelled
 
 # Where each operator that makes a whole batch's loss has it among its outputs.

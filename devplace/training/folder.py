@@ -8,13 +8,14 @@ from devplace import tracing
 from devplace.devices import CPU, Stream
 from devplace.errors import FileError, TrainingError, UsageError
 from devplace.files import atomic_write
+from devplace.runtime.sources import ONNX_MODEL
 from devplace.training.checkpoints import Checkpoint
 from devplace.training.curves import draw_curves
 from devplace.training.metrics import MetricsLog, read_series
 
-CHECKPOINT, METRICS, CURVES, ONNX_MODEL = "checkpoint.npz", "metrics.jsonl", "curves.svg", "model.onnx"
+CHECKPOINT, METRICS, CURVES = "checkpoint.npz", "metrics.jsonl", "curves.svg"
 _RESULTS = (ONNX_MODEL, f"{ONNX_MODEL}.data", "predict_net.pb", "init_net.pb", "predict_net.pbtxt", "init_net.pbtxt")
-_FILES = (CHECKPOINT, METRICS, CURVES, *_RESULTS)
+FILES = (CHECKPOINT, METRICS, CURVES, *_RESULTS)
 
 # A smaller checkpoint is on the disk before the next step, where a fault would otherwise lose it.
 _BACKGROUND_FROM_BYTES = 32 << 20
@@ -26,7 +27,7 @@ def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite:
         raise UsageError("--resume and --overwrite exclude each other. Give one of them.")
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file, and a run writes a folder. Choose another output.")
-    present = [path / name for name in _FILES if (path / name).is_file() and (path / name).stat().st_size]
+    present = [path / name for name in FILES if (path / name).is_file() and (path / name).stat().st_size]
     for file in present:
         if any(source.exists() and file.samefile(source) for source in inputs):
             raise UsageError(f"{file} is one of the inputs, and would be overwritten. Choose another output.")
@@ -72,8 +73,8 @@ class RunFolder:
         """Keep what belongs to the first `step` steps."""
         try:
             # A process that is killed while it writes cannot clean up.
-            stale = [part for name in _FILES for part in self.path.glob(f".{name}.*.part")]
-            for file in stale + ([] if step else [self.path / name for name in _FILES if name != METRICS]):
+            stale = [part for name in FILES for part in self.path.glob(f".{name}.*.part")]
+            for file in stale + ([] if step else [self.path / name for name in FILES if name != METRICS]):
                 file.unlink(missing_ok=True)
         except OSError as error:
             raise FileError(f"cannot remove {error.filename}: {error.strerror}. Choose another folder.") from error

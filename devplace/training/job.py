@@ -15,10 +15,9 @@ from devplace.files import PathLike
 from devplace.graph.files import load_onnx
 from devplace.net import Model, load
 from devplace.runtime.providers import device_for_rank
-from devplace.runtime.sources import is_onnx_file
+from devplace.runtime.sources import find_onnx_file
 from devplace.training.caffe2_source import Caffe2Source
 from devplace.training.feed import Feed
-from devplace.training.folder import ONNX_MODEL
 from devplace.training.onnx_source import OnnxSource
 from devplace.training.optimizers import OPTIMIZERS, Optimizer
 from devplace.training.resident import can_run_on_device
@@ -98,11 +97,8 @@ def open_source(
     generator: Generator | None,
 ) -> Source:
     if isinstance(model, str) or hasattr(model, "__fspath__"):
-        path = Path(model)
-        if path.is_dir() and (path / ONNX_MODEL).is_file() and not any(path.glob("*.pb*")):
-            path /= ONNX_MODEL
-        if not is_onnx_file(path):
-            return Caffe2Source(load(path, init, seed=generator), rules)
+        if (path := find_onnx_file(Path(model))) is None:
+            return Caffe2Source(load(model, init, seed=generator), rules)
         if init is None:
             return OnnxSource(load_onnx(path), str(path), [path])
     if init is not None:

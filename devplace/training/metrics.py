@@ -4,15 +4,18 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 
 from devplace.errors import FileError, TrainingError
 from devplace.training.curves import Series
+
+_STEP = re.compile(rb'\{"step": (\d{1,18})')
 
 
 class MetricsLog:
@@ -29,9 +32,10 @@ class MetricsLog:
             raise TrainingError(f"another run is writing to {path.parent}. Wait for it, or choose another folder.")
 
     def keep(self, steps: int) -> None:
-        """Drop the lines after the first `steps`, and any that was cut short."""
+        """Drop the lines after the first `steps`, and any that was cut short. Someone may have removed early ones."""
         with self._writing(), self._path.open("rb") as file:
-            self._file.truncate(sum(len(line) for line in islice(file, steps) if line.endswith(b"\n")))
+            kept = takewhile(lambda line: line.endswith(b"\n") and _step_of(line) <= steps, islice(file, steps))
+            self._file.truncate(sum(map(len, kept)))
 
     def add(
         self, step: int, epoch: int, loss: float, lr: float, seconds: float, more: Mapping[str, float] | None
@@ -86,6 +90,10 @@ def read_series(path: Path) -> dict[str, Series]:
                         series[name][0].append(step)
                         series[name][1].append(value)
     return dict(series)
+
+
+def _step_of(line: bytes) -> int:
+    return int(match[1]) if (match := _STEP.match(line)) else 0
 
 
 def _lock(descriptor: int) -> bool:

@@ -15,9 +15,9 @@ from devplace.graph.cleanup import remove_unused
 from devplace.graph.files import save_onnx
 from devplace.graph.nodes import describe
 from devplace.graph.opsets import to_current_opset
+from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, TensorSpec
 from devplace.training.feed import Samples
-from devplace.training.folder import ONNX_MODEL
 from devplace.training.sources import Forward, Labelled
 from devplace.training.untying import untie
 

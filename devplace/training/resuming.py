@@ -20,10 +20,10 @@ from devplace.training.settings import option
 _FIXED = {"samples": "the number of samples", "objective": "the loss", "frozen_weights": "the frozen weights"}
 _FIXED |= {name: option(name) for name in ("batch_size", "accumulate", "shuffle", "seed", "optimizer")}
 # These may be changed on purpose, or forgotten by mistake.
-_NOTED = (
-    *("lr", "momentum", "nesterov", "betas", "epsilon", "weight_decay", "clip_norm"),
-    *("schedule", "warmup_steps", "decay_at", "decay_factor", "sync_batch_norm", "strategy"),
-)
+_NOTED = {"data": "the data", "loss_description": "the loss"}
+_NOTED |= {name: option(name) for name in ("lr", "momentum", "nesterov", "betas", "epsilon", "weight_decay")}
+_NOTED |= {name: option(name) for name in ("schedule", "warmup_steps", "decay_at", "decay_factor")}
+_NOTED |= {name: option(name) for name in ("clip_norm", "sync_batch_norm", "strategy", "strategy_options")}
 
 
 class Resumption:
@@ -32,8 +32,9 @@ class Resumption:
         self._packings = {"parameters": parameters, "statistics": statistics}
         run = {name: settings[name] for name in (*_FIXED, *_NOTED) if name in settings}
         run |= {"seed": seed, "lr": job.lr, "samples": len(task.feed), "objective": task.objective.kind or "own"}
+        run |= {"data": task.feed.fingerprint(), "loss_description": task.objective.description}
         run["frozen_weights"] = task.checksum(task.trainable.frozen)
-        self._run: dict[str, Any] = json.loads(json.dumps(run))
+        self._run: dict[str, Any] = json.loads(json.dumps(run, default=str))
 
     def checkpoint(self, step: int, seconds: float, state: Mapping[str, Array]) -> Checkpoint:
         """It holds copies, in the layouts that the model stores."""
@@ -60,9 +61,9 @@ class Resumption:
                     f"cannot resume from {path}: {label} was {then}, and is now {self._run[name]}. "
                     "Give what the run began with, or start a new run from its model."
                 )
-        for name in _NOTED:
+        for name, label in _NOTED.items():
             if (then := checkpoint.run.get(name, self._run[name])) != self._run[name]:
-                message = f"{option(name)} was {then} before the checkpoint, and is {self._run[name]} from here on."
+                message = f"{label} was {then} before the checkpoint, and is {self._run[name]} from here on."
                 warnings.warn(message, DevplaceWarning, stacklevel=2)
         return _repacked(checkpoint.arrays, stored, self._packings)
 

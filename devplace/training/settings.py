@@ -7,6 +7,16 @@ from dataclasses import dataclass, field
 from devplace.errors import UsageError
 
 SCHEDULES = ("constant", "step", "cosine")
+# What each choice does not read. An optimizer from a plugin may read anything.
+_UNREAD = {
+    "optimizer": {
+        "sgd": ("betas", "epsilon"),
+        "adam": ("momentum",),
+        "adamw": ("momentum",),
+        "adagrad": ("momentum", "betas"),
+    },
+    "schedule": {"constant": ("decay_factor",), "cosine": ("decay_factor",)},
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +65,17 @@ class Settings:
         for name in ("freeze", "fallback"):
             globs = getattr(self, name)
             object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
-        object.__setattr__(self, "decay_at", tuple(self.decay_at))
+        for name in ("decay_at", "betas"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))
         if problem := next(self._problems(), None):
             raise UsageError(problem)
+
+    def without_effect(self) -> Iterator[str]:
+        """A message for each option that was given, but that the optimizer or the schedule does not read."""
+        for choice, unread in _UNREAD.items():
+            for name in unread.get(chosen := getattr(self, choice), ()):
+                if getattr(self, name) != getattr(Settings, name):
+                    yield f"{option(name)} has no effect with {option(choice)} {chosen}."
 
     def _problems(self) -> Iterator[str]:
         least = dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every"), 1)

@@ -168,6 +168,11 @@ def _own_loss(g: Builder, name: str, labelled: Labelled | None) -> Objective:
     loss = g[name]
     if loss.dtype.kind != "f":
         raise UsageError(f"the loss {name!r} is {loss.spec}, and a loss must be a float. Choose another.")
+    if losses.is_softmax(loss):
+        raise UsageError(
+            f"{name!r} comes from a Softmax, so it is a prediction and not a loss. To train it against the labels, "
+            f"name it with --output instead."
+        )
     classes = None
     if labelled and isinstance(count := g[labelled.scores].dim(labelled.axis), int):
         fits = g[labelled.scores].size() == count * g[labelled.labels].size()

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
-from devplace.devices import Device, Generator, current_device
+from devplace.devices import Generator
+from devplace.devices.scopes import chosen_device
 from devplace.distributed import Communicator, connect, create_strategy, must_launch, spawn
 from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
 from devplace.files import PathLike
@@ -50,8 +51,10 @@ class Trainer:
     ) -> None:
         for name in settings.keys() - Settings.__dataclass_fields__.keys():
             raise UsageError(f"a Trainer has no setting {name!r}.{suggestion(name, Settings.__dataclass_fields__)}")
-        device = settings.get("device") or current_device()
-        self.settings = Settings(**{**settings, "device": device and str(device)})
+        given = settings.get("device")
+        device = chosen_device(given)
+        # The text is kept as it was written, since `cuda` and `cuda:0` differ for ranks.
+        self.settings = Settings(**{**settings, "device": device and str(given or device)})
         self.model, self.data, self.eval_data = model, data, eval_data
         self.init, self.inputs, self.rules, self.images = init, inputs, rules, images
         if generator is not None and self.settings.seed is not None:
@@ -101,6 +104,8 @@ class Trainer:
         with communicator.guard(), warnings.catch_warnings(), _rare_collections():
             if communicator.rank:
                 warnings.simplefilter("ignore", DevplaceWarning)
+            for message in self.settings.without_effect():
+                warnings.warn(message, DevplaceWarning, stacklevel=4)
             yield communicator
 
     def _job(self, ranks: int) -> "Job":
@@ -130,8 +135,6 @@ class Trainer:
             )
         if settings.eval_every and self.eval_data is None:
             raise UsageError("--eval-every needs --eval-data.")
-        if settings.device:
-            Device.parse(settings.device)
 
 
 @contextlib.contextmanager

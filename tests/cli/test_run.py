@@ -188,3 +188,13 @@ def test_a_failure_on_one_of_the_ranks_ends_the_job_with_one_message():
     run_onnx(graph, {"x": [0, 1, 1]}, "--ranks", 2, "--batch-size", 1)
     assert run_onnx(graph, {"x": [0, 9, 1]}, "--ranks", 2, "--batch-size", 1, status=1).err.count("'lookup'") == 1
     assert saved() == {"y": [5, 6, 6]}
+
+
+def test_the_folder_of_a_trained_onnx_model_runs():
+    Path("trained").mkdir()
+    onnx.save(parse(DOUBLE), "trained/model.onnx")
+    np.savez("data.npz", x=np.ones((3, 2), np.float32))
+    devplace_command("run", "trained", "--data", "data.npz", "-o", "out.npz")
+    assert np.load("out.npz")["y"].tolist() == [[2, 2]] * 3
+    refused = devplace_command("run", "trained", "--data", "data.npz", "-o", "trained/model.onnx", status=2)
+    assert "one of the inputs" in refused.err

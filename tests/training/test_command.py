@@ -172,3 +172,31 @@ def test_an_operator_of_the_users_own_trains_by_its_rule(tmp_path):
     devplace_command("train", *files, "--rules", tmp_path / "rules.json", "-o", tmp_path / "own")
     devplace_command("train", *saved(tmp_path, model, small_data()), "-o", tmp_path / "built in")
     assert_same_run(tmp_path / "own", tmp_path / "built in", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--optimizer", "adam", "--momentum", 0.9], "--momentum has no effect with --optimizer adam"),
+        (["--betas", 0.5, 0.5], "--betas has no effect with --optimizer sgd"),
+        (["--decay-factor", 0.5], "--decay-factor has no effect with --schedule constant"),
+    ],
+)
+def test_an_option_without_effect_is_pointed_out(options, message, small, tmp_path):
+    assert message in devplace_command("train", *small, *options, "-o", tmp_path / "run").err
+
+
+def test_a_prediction_is_not_a_loss(small, tmp_path):
+    assert "--output" in devplace_command("train", *small, "--loss", "out", "-o", tmp_path / "run", status=2).err
+
+
+@pytest.mark.parametrize("name", ["net/init_net.pb", "net", "run", "run/metrics.jsonl", "run/model.onnx"])
+def test_a_profile_replaces_no_input_and_no_result(name, small, tmp_path):
+    devplace_command("train", *small, "-o", tmp_path / "run", "--profile", tmp_path / name, status=2)
+    assert not (tmp_path / "run").exists()
+
+
+def test_gray_images_without_channels_get_the_right_remedy(tmp_path):
+    np.savez(tmp_path / "data.npz", data=np.zeros((4, 8, 8)), label=np.arange(4))
+    result = devplace_command("train", DIGITS, "--data", tmp_path / "data.npz", "--dry-run", status=1)
+    assert "array[:, None]" in result.err

@@ -117,6 +117,19 @@ def test_a_changed_rate_is_pointed_out(tmp_path):
     assert [line["lr"] for line in metrics_in(tmp_path)] == [0.05, 0.05, 0.05, 0.5]
 
 
+def test_other_data_of_the_same_size_is_pointed_out(tmp_path):
+    trainer(3).fit(tmp_path)
+    with pytest.warns(DevplaceWarning, match="the data was 23 samples"):
+        trainer(4, small_data(seed=1)).fit(tmp_path, resume=True)
+
+
+def test_no_step_is_logged_twice_where_early_lines_were_removed(tmp_path):
+    trainer(4).fit(tmp_path)
+    (tmp_path / "metrics.jsonl").write_text('{"step": 4, "loss": 1}\n{"step": 5, "loss": 1}\n')
+    trainer(6).fit(tmp_path, resume=True)
+    assert [line["step"] for line in metrics_in(tmp_path)] == [4, 5, 6]
+
+
 def test_damaged_and_foreign_checkpoints_are_refused(tmp_path):
     path, whole = tmp_path / "checkpoint.npz", VERSION_1.read_bytes()
     arrays = dict(np.load(VERSION_1))
