@@ -90,7 +90,7 @@ class Finished(NamedTuple):
 
 
 def metered(command: Sequence[object], report: Path) -> list[str]:
-    """A command that runs `command`, and writes its seconds and the peak megabytes of its largest process to `report`."""
+    """`command`, made to write its seconds and the peak megabytes of its largest process to `report`."""
     return [sys.executable, "-S", "-c", _METER, str(report), *map(str, command)]
 
 

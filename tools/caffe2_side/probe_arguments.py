@@ -19,7 +19,7 @@ from record_cases import RECORDED, load_caffe2
 TABLE = Path(__file__).resolve().parents[2] / "schemas" / "caffe2_arguments.json"
 HEADERS = Path(core.__file__).parents[2] / "torch" / "include" / "caffe2"
 # The documentation has these, and the code reads other names.
-MISDOCUMENTED = {"GroupNorm": "num_groups", "ConvTranspose": "no_bias"}
+MISDOCUMENTED = {"GroupNorm": "num_groups", "RMSNorm": "epsilon", "ConvTranspose": "no_bias"}
 MISDOCUMENTED.update(
     (f"Reduce{end}{how}", "num_reduce_dims") for end in ("Front", "Back") for how in ("Sum", "Mean", "Max")
 )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channel_axis, per_channel
+from devplace.export.operators.common.layout import channel_axis, per_channel
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channels_first, in_own_order
-from devplace.export.operators.windows import LegacyPad, Window, read_window, resolve_padding, spatial_argument
+from devplace.export.operators.common.layout import channels_first, in_own_order
+from devplace.export.operators.common.windows import LegacyPad, Window, read_window, resolve_padding, spatial_argument
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
 

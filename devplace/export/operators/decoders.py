@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.detection.lists import highest, join_images, places_where
-from devplace.export.operators.segments import combine_segments
+from devplace.export.operators.common.lists import highest, join_images, places_where
+from devplace.export.operators.common.segments import combine_segments
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.graph.control import loop

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.detection.lists import places_where
-from devplace.export.operators.segments import (
+from devplace.export.operators.common.lists import places_where
+from devplace.export.operators.common.segments import (
     combine_segments,
     lengths_of,
     positions_of,

@@ -3,8 +3,8 @@
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channel_axis, channels_first, in_own_order, is_channels_last
-from devplace.export.operators.windows import WINDOW_ARGUMENTS, spatial_argument
+from devplace.export.operators.common.layout import channel_axis, channels_first, in_own_order, is_channels_last
+from devplace.export.operators.common.windows import WINDOW_ARGUMENTS, spatial_argument
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import REQUIRED, OpContext
-from devplace.export.operators.detection.lists import highest, places_where
-from devplace.export.operators.segments import combine_segments, lengths_of
+from devplace.export.operators.common.lists import highest, places_where
+from devplace.export.operators.common.segments import combine_segments, lengths_of
 from devplace.export.rules import rule
 from devplace.graph import Value
 

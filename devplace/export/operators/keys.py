@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.detection.lists import places_where, sorting_order
-from devplace.export.operators.searching import bisect, entries_at, last_places
-from devplace.export.operators.segments import lengths_of
+from devplace.export.operators.common.lists import places_where, sorting_order
+from devplace.export.operators.common.searching import bisect, entries_at, last_places
+from devplace.export.operators.common.segments import lengths_of
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.net.dtypes import dtype_of

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators import segments
-from devplace.export.operators.detection.lists import highest, places_where, sorting_order
+from devplace.export.operators.common import segments
+from devplace.export.operators.common.lists import highest, places_where, sorting_order
 from devplace.export.rules import rule
 from devplace.graph import Value
 

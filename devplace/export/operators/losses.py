@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.segments import combine_segments, lengths_of
+from devplace.export.operators.common.segments import combine_segments, lengths_of
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -71,7 +71,9 @@ def softmax_with_loss(
     return probabilities.reshape_like(x), loss * scale
 
 
-@rule("SpatialSoftmaxWithLoss", ignores=["scale", "only_loss"], note="ignores scale, as Caffe2 does on the CPU")
+@rule(
+    "SpatialSoftmaxWithLoss", ignores=["scale", "only_loss", "order"], note="ignores scale, as Caffe2 does on the CPU"
+)
 def spatial_softmax_with_loss(op: OpContext, x: Value, labels: Value, weights: Value | None = None) -> Sequence[Value]:
     g = op.g
     probabilities = g.op("Softmax", x, axis=1)

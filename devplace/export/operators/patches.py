@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channels_first, in_own_order, is_channels_last
-from devplace.export.operators.windows import LegacyPad, Window, read_window, resolve_padding
+from devplace.export.operators.common.layout import channels_first, in_own_order, is_channels_last
+from devplace.export.operators.common.windows import LegacyPad, Window, read_window, resolve_padding
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
 

@@ -4,8 +4,14 @@ import math
 from dataclasses import replace
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import channels_first, in_own_order
-from devplace.export.operators.windows import PAD_ARGUMENTS, WINDOW_ARGUMENTS, LegacyPad, read_window, resolve_padding
+from devplace.export.operators.common.layout import channels_first, in_own_order
+from devplace.export.operators.common.windows import (
+    PAD_ARGUMENTS,
+    WINDOW_ARGUMENTS,
+    LegacyPad,
+    read_window,
+    resolve_padding,
+)
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.segments import combine_segments, largest_of, segment_ids, starts_of
+from devplace.export.operators.common.segments import combine_segments, largest_of, segment_ids, starts_of
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
+from devplace.export.operators.common.layout import channel_axis
 from devplace.export.operators.elementwise import aligned_at_axis
-from devplace.export.operators.layout import channel_axis
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.segments import combine_segments, largest_of, lengths_of, per_row
+from devplace.export.operators.common.segments import combine_segments, largest_of, lengths_of, per_row
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
 

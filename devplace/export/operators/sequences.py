@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators import segments
+from devplace.export.operators.common import segments
 from devplace.export.rules import rule
 from devplace.graph import Value
 

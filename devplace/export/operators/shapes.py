@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import REQUIRED, OpContext
-from devplace.export.operators.layout import is_channels_last
+from devplace.export.operators.common.layout import is_channels_last
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.searching import bisect
-from devplace.export.operators.segments import lengths_of
+from devplace.export.operators.common.searching import bisect
+from devplace.export.operators.common.segments import lengths_of
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.graph.control import loop

@@ -3,7 +3,7 @@
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.layout import per_channel
+from devplace.export.operators.common.layout import per_channel
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
+from devplace.export.operators.common.lists import highest, join_images, places_where, sorting_order
+from devplace.export.operators.common.segments import lengths_of, segment_ids
 from devplace.export.operators.detection.boxes import (
     ROTATED,
     UPRIGHT,
@@ -13,9 +15,7 @@ from devplace.export.operators.detection.boxes import (
     image_indices,
     legacy_one,
 )
-from devplace.export.operators.detection.lists import highest, join_images, occurrences, places_where, sorting_order
 from devplace.export.operators.detection.suppression import Decay, Suppression, suppress_in_turns, suppress_natively
-from devplace.export.operators.segments import segment_ids
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -36,7 +36,7 @@ def transform_boxes(
     check_columns(op, im_info, 3)
     if len(weights) != 4:
         raise op.error(f"it has {len(weights)} weights, but takes 4. Correct the net.")
-    counts = occurrences(image_indices(rois, box_size), im_info.dim(0))
+    counts = lengths_of(image_indices(rois, box_size), im_info.dim(0))
     # Caffe2 only counts the image indices, and takes the regions to be in order.
     info = im_info if im_info.shape[0] == 1 else im_info.gather(segment_ids(counts, rois.dim(0)))
     scale = info.gather([[2]], 1)
@@ -89,7 +89,7 @@ def select_detections(
             (classes - int(not output_classes_include_bg_cls)).cast(np.float32),
             g.sizes(places.dims).cast(np.float32),
             (places % row_count).cast(np.int32),
-            occurrences(classes, class_count).cast(np.int32).unsqueeze(0),
+            lengths_of(classes, class_count).unsqueeze(0),
         )
 
     empties = [

@@ -3,9 +3,9 @@
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.detection.lists import places_where
+from devplace.export.operators.common.layout import channel_axis, is_channels_last, per_channel
+from devplace.export.operators.common.lists import places_where
 from devplace.export.operators.images import nearest
-from devplace.export.operators.layout import channel_axis, is_channels_last, per_channel
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
+from devplace.export.operators.common.lists import highest, join_images, places_where
 from devplace.export.operators.detection.boxes import ROTATED, UPRIGHT, BoxCoder, check_columns
-from devplace.export.operators.detection.lists import highest, join_images, places_where
 from devplace.export.operators.detection.suppression import Suppression, suppress_in_turns, suppress_natively
 from devplace.export.rules import rule
 from devplace.graph import Value

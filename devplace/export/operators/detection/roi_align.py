@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from devplace.export.context import OpContext
+from devplace.export.operators.common.layout import channels_first, in_own_order
 from devplace.export.operators.detection.boxes import (
     RADIANS_PER_DEGREE,
     ROTATED,
@@ -15,7 +16,6 @@ from devplace.export.operators.detection.boxes import (
     halves,
     image_indices,
 )
-from devplace.export.operators.layout import channels_first, in_own_order
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.graph.control import loop

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from devplace.export.operators.common.lists import places_where
 from devplace.export.operators.detection.boxes import UPRIGHT, halves, product
-from devplace.export.operators.detection.lists import places_where
 from devplace.export.operators.detection.overlap import overlap
 from devplace.graph import Value
 from devplace.graph.control import loop

@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from devplace.export.context import OpContext, Quantized
+from devplace.export.operators.common.layout import per_channel
 from devplace.export.operators.convolution import convolve, convolve_transposed
 from devplace.export.operators.int8.rounding import requantize
 from devplace.export.operators.int8.scales import HIGHEST, Target, centred, is_qdq, planar, real_values
-from devplace.export.operators.layout import per_channel
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.tensors import Array

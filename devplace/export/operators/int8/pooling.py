@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from devplace.export.context import OpContext, Quantized
+from devplace.export.operators.common.windows import read_window, resolve_padding
 from devplace.export.operators.detection.boxes import UPRIGHT, check_columns
 from devplace.export.operators.detection.roi_align import Alignment, Samples
 from devplace.export.operators.int8.rounding import round_once, round_twice
@@ -20,7 +21,6 @@ from devplace.export.operators.int8.scales import (
     rearranged,
 )
 from devplace.export.operators.pooling import is_global, pool
-from devplace.export.operators.windows import read_window, resolve_padding
 from devplace.export.rules import rule
 from devplace.graph import Value
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from devplace.errors import DevplaceWarning
 from devplace.export.context import OpContext, Quantized
-from devplace.export.operators.layout import is_channels_last
+from devplace.export.operators.common.layout import is_channels_last
 from devplace.export.rules import rule
 from devplace.graph import Value
 

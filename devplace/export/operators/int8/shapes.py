@@ -6,6 +6,7 @@ import numpy as np
 
 from devplace.export.context import OpContext, Quantized
 from devplace.export.operators import images, indexing, shapes
+from devplace.export.operators.common.windows import PAD_ARGUMENTS, WINDOW_ARGUMENTS
 from devplace.export.operators.int8.scales import planar, rearranged
 from devplace.export.rules import rule
 from devplace.graph import Value
@@ -19,7 +20,7 @@ def concat(op: OpContext, first: Quantized, *rest: Quantized, order: str = "", a
     return rearranged(op, first, op.g.concat([part.integers for part in (first, *rest)], axis))
 
 
-@rule("Int8ChannelShuffle", ignores=["kernel"])
+@rule("Int8ChannelShuffle", ignores=[*WINDOW_ARGUMENTS, *PAD_ARGUMENTS])
 def channel_shuffle(op: OpContext, x: Quantized, *, group: int = 1) -> Quantized:
     planes = planar(op, x).integers
     count, channels, height, width = planes.dims

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from devplace.export.context import OpContext
-from devplace.export.operators.detection.lists import places_where
+from devplace.export.operators.common.lists import places_where
+from devplace.export.operators.common.segments import combine_segments, per_row, reduce_by_lengths, segment_ids
 from devplace.export.operators.rowwise.layouts import Layout, scaled
-from devplace.export.operators.segments import combine_segments, per_row, reduce_by_lengths, segment_ids
 from devplace.export.rules import rule
 from devplace.graph import Value
 

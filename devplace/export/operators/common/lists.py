@@ -25,11 +25,6 @@ def places_where(mask: Value) -> Value:
     return mask.g.op("NonZero", mask).gather(0)
 
 
-def occurrences(ids: Value, count: Size) -> Value:
-    """How often each number below `count` is among the int64 `ids`."""
-    return ids.unsqueeze(1).equal(ids.g.range(count)).cast(np.int64).sum([0])
-
-
 def join_images(count: Size, compute: Callable[[Value], Sequence[Value]], empties: Sequence[Value]) -> list[Value]:
     """The lists that `compute(index)` gives for each image, one after the other. `empties` are those of no image."""
     g = empties[0].g

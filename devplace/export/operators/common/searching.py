@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from devplace.export.operators.segments import combine_segments, starts_of
+from devplace.export.operators.common.segments import combine_segments, starts_of
 from devplace.graph import Value
 from devplace.graph.control import loop
 
