@@ -3,6 +3,21 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+__all__ = [
+    "ConversionError",
+    "DataError",
+    "DeviceError",
+    "DevplaceError",
+    "DevplaceWarning",
+    "FileError",
+    "GraphError",
+    "NetError",
+    "PluginError",
+    "RunError",
+    "TrainingError",
+    "UsageError",
+]
+
 
 class DevplaceError(Exception):
     """Base of every error that devplace raises on purpose."""
