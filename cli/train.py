@@ -157,7 +157,7 @@ def _check_profile(profile: Path, out: Path | None, net: Path, init: Path | None
     from devplace.training.folder import FILES
 
     refuse_overwriting([profile], [*model_files(find_onnx_file(net) or net, init), *others])
-    taken = [out, *(out / name for name in (*FILES, "value_info.json"))] if out else []
+    taken = [out, *(out / name for name in FILES)] if out else []
     if profile.is_dir() or profile.resolve() in map(Path.resolve, taken):
         raise UsageError(f"--profile names {profile}, which is a folder or a result of the run. Choose another file.")
 

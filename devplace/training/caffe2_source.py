@@ -92,7 +92,8 @@ class Caffe2Source:
             elif wanted is None:
                 chosen[name] = (np.float32 if stored.dtype.kind == "f" else stored.dtype, stored.shape)
             else:
-                chosen[name] = (wanted.dtype, stored.shape if _flattens_to(stored, wanted) else wanted.shape)
+                is_taken = _flattens_to(stored, wanted) or self._is_looked_up(name, stored)
+                chosen[name] = (wanted.dtype, stored.shape if is_taken else wanted.shape)
         found = infer_signature(self._model, {**dummies, **chosen}, outputs).inputs
         return {name: found[name] for name in names}
 
@@ -114,6 +115,11 @@ class Caffe2Source:
         except ConversionError:
             exported = self._export(deployed, fed)  # The net does not take images of other sizes.
         exported.save(folder / ONNX_MODEL)
+
+    def _is_looked_up(self, blob: str, stored: TensorSpec) -> bool:
+        """Gather takes indices of any shape, so several for a sample are kept as they are."""
+        is_index = any(op.type == "Gather" and op.inputs[1:] == (blob,) for op in self._model.net.ops)
+        return is_index and (stored.shape or ())[1:] not in ((), (1,))
 
     def _weights(self) -> set[str]:
         """What the init net makes; but of a net that has an optimizer, only what that updates."""

@@ -15,7 +15,7 @@ from devplace.training.metrics import MetricsLog, read_series
 
 CHECKPOINT, METRICS, CURVES = "checkpoint.npz", "metrics.jsonl", "curves.svg"
 _RESULTS = (ONNX_MODEL, f"{ONNX_MODEL}.data", "predict_net.pb", "init_net.pb", "predict_net.pbtxt", "init_net.pbtxt")
-FILES = (CHECKPOINT, METRICS, CURVES, *_RESULTS)
+FILES = (CHECKPOINT, METRICS, CURVES, *_RESULTS, "value_info.json")
 
 # A smaller checkpoint is on the disk before the next step, where a fault would otherwise lose it.
 _BACKGROUND_FROM_BYTES = 32 << 20

@@ -102,6 +102,14 @@ def is_softmax(output: Value) -> bool:
     return (node := _last_operation(output)) is not None and node.op_type in ("Softmax", "LogSoftmax")
 
 
+def is_sum(loss: Value) -> bool:
+    """Whether it ends in a sum of the net's own. One inside a loss operator is a part of that operator's mean."""
+    node = _last_operation(loss)
+    if node is None or node.op_type != "ReduceSum" or any(dim != 1 for dim in loss.known_shape or ()):
+        return False
+    return "Loss" not in node.metadata_props.get(metadata.SOURCE_TYPE, "")
+
+
 def _last_operation(output: Value) -> ir.Node | None:
     node = output.ir.producer()
     while node is not None and node.op_type in _REARRANGING and metadata.STOP_GRADIENT not in node.metadata_props:

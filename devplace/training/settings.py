@@ -8,7 +8,7 @@ from devplace.errors import UsageError
 
 SCHEDULES = ("constant", "step", "cosine")
 # What each choice does not read. An optimizer from a plugin may read anything.
-_UNREAD = {
+_UNREAD: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizer": {
         "sgd": ("betas", "epsilon"),
         "adam": ("momentum",),

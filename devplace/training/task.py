@@ -47,6 +47,12 @@ class Task:
         g = sizing.sized(self._model, self.columns, size)
         if kind is None:
             self.objective = _own_loss(g, root, labelled)
+            if (parts := ranks * settings.accumulate) > 1 and losses.is_sum(g[root]):
+                message = (
+                    f"the loss {root!r} ends in a sum. Ranks and accumulated batches are averaged, so a sum over the "
+                    f"batch and its gradient come out {parts} times smaller than in one batch. Make it a mean."
+                )
+                warnings.warn(message, DevplaceWarning, stacklevel=2)
         else:
             kind = kind or _guess_loss(g, root, target, samples, self.columns[target], size)
             self.objective, dtype = losses.attach(kind, g[root], size, target, self.columns[target])
@@ -171,7 +177,7 @@ def _own_loss(g: Builder, name: str, labelled: Labelled | None) -> Objective:
     if losses.is_softmax(loss):
         raise UsageError(
             f"{name!r} comes from a Softmax, so it is a prediction and not a loss. To train it against the labels, "
-            f"name it with --output instead."
+            "name it with --output instead."
         )
     classes = None
     if labelled and isinstance(count := g[labelled.scores].dim(labelled.axis), int):

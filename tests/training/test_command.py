@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from devplace import NetBuilder, Op
+from devplace import Model, Net, NetBuilder, Op
 from devplace.training.curves import draw_curves
 from tests.support.command_line import devplace_command
 from tests.support.formats import DATA_FIXTURES
@@ -200,3 +200,32 @@ def test_gray_images_without_channels_get_the_right_remedy(tmp_path):
     np.savez(tmp_path / "data.npz", data=np.zeros((4, 8, 8)), label=np.arange(4))
     result = devplace_command("train", DIGITS, "--data", tmp_path / "data.npz", "--dry-run", status=1)
     assert "array[:, None]" in result.err
+
+
+@pytest.mark.parametrize(("average", "ranks", "warns"), [(0, 2, True), (0, 1, False), (1, 2, False)])
+def test_a_loss_that_sums_over_a_shared_batch_is_pointed_out(average, ranks, warns, tmp_path):
+    net = NetBuilder("sums")
+    squares = net.op("Sqr", net.fc(net.input("data", shape=["N", 6]), "fc", (6, 2)), "squares")
+    arguments = saved(tmp_path, net.finish(net.op("SumElements", squares, "loss", average=average)), small_data())
+    result = devplace_command("train", *arguments, "--ranks", ranks, "--dry-run")
+    assert ("2 times smaller" in result.err) == warns
+
+
+def test_an_embedding_takes_several_indices_for_a_sample(tmp_path):
+    random = np.random.default_rng(0)
+    table, w = random.standard_normal((9, 2), np.float32), random.standard_normal((1, 6), np.float32)
+    ids, target = random.integers(0, 9, (5, 3)), random.standard_normal((5, 1), np.float32)
+    net = Net((Op.make("Gather", ["table", "ids"], "rows"), Op.make("FC", ["rows", "w", "b"], "out")))
+    model = Model(net).with_weights({"table": table, "w": w, "b": np.zeros(1, np.float32)})
+    arguments = saved(tmp_path, model, {"ids": ids, "target": target})
+    loss = devplace_command("train", *arguments, "-o", tmp_path / "run", "--json").json["loss"]
+    assert loss == pytest.approx(np.mean((table[ids].reshape(5, 6) @ w.T - target) ** 2), rel=1e-5)
+    assert devplace_command("run", tmp_path / "run", *arguments[1:], "--json").json["outputs"]["out"]["shape"] == [5, 1]
+
+
+def test_overwriting_leaves_nothing_of_the_earlier_run(small, tmp_path):
+    devplace_command("train", *small, "-o", tmp_path / "run")
+    onnx_model = (tmp_path / "run" / "model.onnx").rename(tmp_path / "model.onnx")
+    devplace_command("train", onnx_model, *small[1:], "-o", tmp_path / "run", "--overwrite")
+    names = {file.name for file in (tmp_path / "run").iterdir()}
+    assert names == {"checkpoint.npz", "curves.svg", "metrics.jsonl", "model.onnx"}
