@@ -101,7 +101,7 @@ class Outputs:
         try:
             if kind is None:
                 for target, scratch in self._staged.items():
-                    with _writing(target):
+                    with writing_to(target):
                         scratch.replace(target)
                 self._made_folders.clear()
         finally:
@@ -116,7 +116,7 @@ class Outputs:
     def open(self, path: PathLike, *, durable: bool = False) -> Iterator[IO[bytes]]:
         """A binary file that will become `path`. `durable` also waits for the disk, to survive a power cut."""
         target = Path(os.path.realpath(path))
-        with _writing(target):
+        with writing_to(target):
             if target.exists() and not target.is_file():
                 raise FileError(f"cannot write {path}: it is a folder or a device. Give the name of a file.")
             for folder in reversed([folder for folder in target.parents if not folder.exists()]):
@@ -138,7 +138,8 @@ def atomic_write(path: PathLike, *, durable: bool = False) -> Iterator[IO[bytes]
 
 
 @contextlib.contextmanager
-def _writing(target: Path) -> Iterator[None]:
+def writing_to(target: Path) -> Iterator[None]:
+    """Turn the system's errors into a FileError that names `target`."""
     try:
         yield
     except OSError as error:

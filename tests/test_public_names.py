@@ -13,6 +13,9 @@ PINNED = Path(__file__).with_name("public_names.txt")
 PACKAGES = (
     "autodiff data devices distributed editing errors export graph net placement runtime tracing training".split()
 )
+# Users receive these and do not construct them.
+HANDED_OUT = """Assignment Communicator Dataset DeviceTensor Difference Evaluation Event Explanation Export KernelTable Node
+    OpContext Part Progress Result Signature Step Total Value""".split()
 
 
 def parameters_of(thing):
@@ -29,7 +32,7 @@ def library_lines():
     for module in (devplace, *(import_module(f"devplace.{name}") for name in PACKAGES)):
         for name in module.__all__:
             is_repeat = module is not devplace and name in devplace.__all__
-            yield f"{module.__name__}.{name}{'' if is_repeat else parameters_of(getattr(module, name))}"
+            yield f"{module.__name__}.{name}{'' if is_repeat or name in HANDED_OUT else parameters_of(getattr(module, name))}"
 
 
 def command_lines(path, command):

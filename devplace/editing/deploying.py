@@ -8,7 +8,7 @@ from devplace.errors import NetError
 from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.outputs import find_outputs
-from devplace.net.roles.training_nets import TrainingNet
+from devplace.net.roles.training_nets import RECURRENT_BACKWARD_ARGUMENTS, TrainingNet
 from devplace.net.versions import Version, net_effects
 
 _SIGMOID_LOSSES = (
@@ -21,16 +21,6 @@ _SIGMOID_LOSSES = (
 _SOFTMAX_LOSSES = {"SoftmaxWithLoss": 0, "SpatialSoftmaxWithLoss": 0, "SoftmaxFocalLoss": 1}
 # In test mode these make one result, whether or not they say `is_test` now.
 _TWO_MODES = ("Dropout", "RoIPool", "SpatialBN", "SpatialBNRelu")
-_BACKWARD_ARGUMENTS = (
-    "backward_link_external",
-    "backward_link_internal",
-    "backward_link_offset",
-    "backward_step_net",
-    "outputs_with_grads",
-    "param",
-    "param_grads",
-    "recompute_blobs_on_backward",
-)
 
 
 def strip_training(model: Model, outputs: Sequence[str] = ()) -> Model:
@@ -71,7 +61,7 @@ def in_test_mode(op: Op) -> Op:
     if op.type == "StopGradient":
         return replace(op, type="Copy")
     if op.type == "RecurrentNetwork":
-        op = op.with_args(**dict.fromkeys(_BACKWARD_ARGUMENTS))
+        op = op.with_args(**dict.fromkeys(RECURRENT_BACKWARD_ARGUMENTS))
     if op.type in _TWO_MODES:
         # A SpatialBN that is synchronised between devices also reads their sums.
         op = replace(op, inputs=op.inputs[:5], outputs=op.outputs[:1]).with_args(num_batches=None)

@@ -4,7 +4,7 @@ import contextlib
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import IO
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from devplace import tracing
 from devplace.errors import DataError, FileError
-from devplace.files import atomic_write
+from devplace.files import atomic_write, writing_to
 from devplace.tensors import Array, TensorSpec
 
 
@@ -74,7 +74,7 @@ class Results:
                 self._spools.close()
 
     def add(self, samples: int, outputs: Mapping[str, Array]) -> None:
-        with self._writing():
+        with writing_to(self._path):
             for name, array in outputs.items():
                 if name not in self._columns:
                     self._columns[name] = _Column(name, self._spool())
@@ -107,16 +107,7 @@ class Results:
     def _spool(self) -> IO[bytes] | None:
         if self._path is None:
             return None
-        with self._writing():
+        with writing_to(self._path):
             # Beside the result, as the temporary folder is often small or kept in memory.
             folder = next(folder for folder in self._path.absolute().parents if folder.exists())
             return self._spools.enter_context(tempfile.TemporaryFile(dir=folder))
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FileError(
-                f"cannot write {self._path}: {error.strerror or error}. Free some space or choose another place."
-            ) from error

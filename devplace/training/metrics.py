@@ -8,11 +8,12 @@ import re
 import sys
 from array import array
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import islice, takewhile
 from pathlib import Path
 
-from devplace.errors import FileError, TrainingError
+from devplace.errors import TrainingError
+from devplace.files import writing_to
 from devplace.training.curves import Series
 
 _STEP = re.compile(rb'\{"step": (\d{1,18})')
@@ -24,7 +25,7 @@ class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: list[str] = []
-        with self._writing():
+        with writing_to(self._path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
         if not _lock(self._file.fileno()):
@@ -33,7 +34,7 @@ class MetricsLog:
 
     def keep(self, steps: int) -> None:
         """Drop the lines after the first `steps`, and any that was cut short. Someone may have removed early ones."""
-        with self._writing(), self._path.open("rb") as file:
+        with writing_to(self._path), self._path.open("rb") as file:
             kept = takewhile(lambda line: line.endswith(b"\n") and _step_of(line) <= steps, islice(file, steps))
             self._file.truncate(sum(map(len, kept)))
 
@@ -49,7 +50,7 @@ class MetricsLog:
     def flush(self) -> None:
         content = "".join(self._lines).encode()
         self._lines.clear()
-        with self._writing():
+        with writing_to(self._path):
             end = self._file.seek(0, os.SEEK_END)
             try:
                 while content:
@@ -60,21 +61,12 @@ class MetricsLog:
 
     def sync(self) -> None:
         """Wait until the flushed lines are on the disk."""
-        with self._writing():
+        with writing_to(self._path):
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
         with self._file:
             self.flush()
-
-    @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FileError(
-                f"cannot write {self._path}: {error.strerror}. Free some space or choose another place."
-            ) from error
 
 
 def read_series(path: Path) -> dict[str, Series]:

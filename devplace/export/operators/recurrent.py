@@ -11,18 +11,8 @@ from devplace.export.converter import read_blob
 from devplace.export.operators.control import required_net
 from devplace.export.rules import rule
 from devplace.graph import Size, Value, loop
+from devplace.net.roles.training_nets import RECURRENT_BACKWARD_ARGUMENTS
 from devplace.net.versions import net_effects
-
-_FOR_THE_BACKWARD_PASS = (
-    "backward_link_external",
-    "backward_link_internal",
-    "backward_link_offset",
-    "backward_step_net",
-    "outputs_with_grads",
-    "param",
-    "param_grads",
-    "recompute_blobs_on_backward",
-)
 
 
 class _Link(NamedTuple):
@@ -36,7 +26,7 @@ class _Link(NamedTuple):
 
 @rule(
     "RecurrentNetwork",
-    ignores=[*_FOR_THE_BACKWARD_PASS, "enable_rnn_executor", "rnn_executor.num_threads", "rnn_executor_debug"],
+    ignores=[*RECURRENT_BACKWARD_ARGUMENTS, "enable_rnn_executor", "rnn_executor.num_threads", "rnn_executor_debug"],
     nested=True,
 )
 def recurrent_network(

@@ -9,6 +9,17 @@ from devplace.net.versions import Dataflow, Version
 _OPTIMIZERS = ("*SGD*", "*Adam", "*Adagrad*", "*Adadelta", "*Ftrl", "*Wngrad", "*Storm", "RmsProp", "Lars", "YellowFin")
 _BOOKKEEPING = {"AtomicIter", "Checkpoint", "Free", "Iter", "LearningRate", "Print", "Save", "Snapshot", "Summarize"}
 
+RECURRENT_BACKWARD_ARGUMENTS = (
+    "backward_link_external",
+    "backward_link_internal",
+    "backward_link_offset",
+    "backward_step_net",
+    "outputs_with_grads",
+    "param",
+    "param_grads",
+    "recompute_blobs_on_backward",
+)
+
 # These compare their first input with labels.
 _LOSSES = {
     "BernoulliJSD",
