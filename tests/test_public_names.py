@@ -14,8 +14,8 @@ PACKAGES = (
     "autodiff data devices distributed editing errors export graph net placement runtime tracing training".split()
 )
 # Users receive these and do not construct them.
-HANDED_OUT = """Assignment Communicator Dataset DeviceTensor Difference Evaluation Event Explanation Export KernelTable Node
-    OpContext Part Progress Result Signature Step Total Value""".split()
+HANDED_OUT = """Assignment Communicator Dataset DeviceTensor Difference Evaluation Event Explanation Export
+    KernelTable Node OpContext Part Progress Result Signature Step Total Value""".split()
 
 
 def parameters_of(thing):
@@ -31,8 +31,8 @@ def parameters_of(thing):
 def library_lines():
     for module in (devplace, *(import_module(f"devplace.{name}") for name in PACKAGES)):
         for name in module.__all__:
-            is_repeat = module is not devplace and name in devplace.__all__
-            yield f"{module.__name__}.{name}{'' if is_repeat or name in HANDED_OUT else parameters_of(getattr(module, name))}"
+            is_bare = name in HANDED_OUT or (module is not devplace and name in devplace.__all__)
+            yield f"{module.__name__}.{name}{'' if is_bare else parameters_of(getattr(module, name))}"
 
 
 def command_lines(path, command):
