@@ -138,7 +138,7 @@ def atomic_write(path: PathLike, *, durable: bool = False) -> Iterator[IO[bytes]
 
 
 @contextlib.contextmanager
-def writing_to(target: Path) -> Iterator[None]:
+def writing_to(target: PathLike) -> Iterator[None]:
     """Turn the system's errors into a FileError that names `target`."""
     try:
         yield

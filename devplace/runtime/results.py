@@ -74,7 +74,7 @@ class Results:
                 self._spools.close()
 
     def add(self, samples: int, outputs: Mapping[str, Array]) -> None:
-        with writing_to(self._path):
+        with writing_to(self._path or "the results"):
             for name, array in outputs.items():
                 if name not in self._columns:
                     self._columns[name] = _Column(name, self._spool())
