@@ -1,12 +1,13 @@
 """Measure devplace beside its peers, and print a Markdown table. Run it on an otherwise idle machine."""
 
 import argparse
+import compileall
 import pkgutil
 import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks.harness import Settings
+from benchmarks.harness import ROOT, Settings
 
 
 def main() -> None:
@@ -21,6 +22,9 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := set(options.only) - set(groups):
         parser.error(f"no group is named {min(unknown)}")
+    # As installing does. The peers start from bytecode too.
+    for package in ("devplace", "cli"):
+        compileall.compile_dir(ROOT / package, quiet=1)
     print("| Work | devplace | Peer | Peer's figure | Ratio | Target |\n| --- | --- | --- | --- | --- | --- |")
     for name in options.only or groups:
         with tempfile.TemporaryDirectory(prefix="devplace-bench-") as scratch:

@@ -51,7 +51,10 @@ def build_app(first_argument: str = "") -> typer.Typer:
 
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 for a failure or with 2 for a wrong call."""
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None:
+        arguments = sys.argv[1:]
+        # ONNX Runtime does the arithmetic. NumPy's threads would only spin while this process, or its ranks, start.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
@@ -64,6 +67,8 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         fail(f"cannot use {error.filename or 'a file or pipe'}: {error.strerror or error}. Check paths and free space.")
         sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(130)
     except MemoryError:
         fail("out of memory. Use a smaller input or batch, or a larger machine.")
         sys.exit(1)

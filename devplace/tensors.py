@@ -1,16 +1,21 @@
 """Descriptions of tensors, shared by every layer."""
 
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 DType = np.dtype[Any]
 
 Dim = int | str | None
 """A size; or the name of a free one, equal wherever the name recurs; or None for one of which nothing is known."""
+
+
+InputSpecs = Mapping[str, tuple[DTypeLike | None, Sequence[Dim] | None]]
+"""Each input's (dtype, shape). Either may be None, to be inferred."""
 
 
 class TensorSpec(NamedTuple):

@@ -10,9 +10,7 @@ from devplace.errors import NetError
 from devplace.net import Model
 from devplace.net.roles.outputs import bookkeeping_outputs
 from devplace.net.versions import Version
-from devplace.tensors import Array, Dim, TensorSpec
-
-InputSpecs = Mapping[str, tuple[str | None, tuple[Dim, ...]]]
+from devplace.tensors import Array, InputSpecs, TensorSpec
 
 
 class NetView:

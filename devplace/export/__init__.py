@@ -2,10 +2,10 @@
 
 from devplace.export.context import OpContext, Quantized
 from devplace.export.exporter import Export, blob_specs, export, to_onnx
-from devplace.export.inputs import InputSpecs
 from devplace.export.operators import load_builtin_rules
 from devplace.export.rules import rule
 from devplace.export.signature import Signature, infer_signature, input_names
+from devplace.tensors import InputSpecs
 
 __all__ = [
     "Export",

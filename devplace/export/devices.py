@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from devplace.devices import Device
 from devplace.export.exporter import Export, export
-from devplace.export.inputs import InputSpecs
 from devplace.export.signature import make_plan
 from devplace.files import PathLike
 from devplace.graph.pins import pin_nodes
 from devplace.net import Model
 from devplace.placement import place
+from devplace.tensors import InputSpecs
 
 _CAFFE2_TARGETS = ("cpu", "cuda", "hip", "ideep")
 

@@ -11,7 +11,6 @@ from devplace.devices import Device
 from devplace.errors import ConversionError, DevplaceWarning, GraphError, NetError, UsageError
 from devplace.export.context import Absent, Blob, Options, Quantized, Workspace
 from devplace.export.converter import Converter, tensor_of
-from devplace.export.inputs import InputSpecs
 from devplace.export.signature import Plan, make_plan
 from devplace.export.table import read_tables
 from devplace.files import PathLike
@@ -19,7 +18,7 @@ from devplace.graph import Builder, Value, files
 from devplace.graph.peepholes import sink_transposes
 from devplace.net import Model, fills
 from devplace.net.versions import Dataflow, Version
-from devplace.tensors import TensorSpec
+from devplace.tensors import InputSpecs, TensorSpec
 
 INT8_MODES = ("exact", "qdq")
 

@@ -1,17 +1,14 @@
 """The type and shape of an input, from the caller, from a sample, or from the operators that read it."""
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from devplace.errors import UsageError
 from devplace.net.roles.expectations import BATCH, Expectation, Shape
-from devplace.tensors import Dim, DType, TensorSpec
-
-InputSpecs = Mapping[str, tuple[DTypeLike | None, Sequence[Dim] | None]]
-"""Each input's (dtype, shape). Either may be None, to be inferred."""
+from devplace.tensors import Dim, DType, InputSpecs, TensorSpec
 
 
 def input_spec(

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
-from devplace.export.inputs import InputSpecs, input_spec
+from devplace.export.inputs import input_spec
 from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.expectations import Expectation, Shape, expectations
 from devplace.net.roles.inputs import Dummies, find_dummies, layer_weights, weight_shapes
 from devplace.net.roles.outputs import find_outputs
 from devplace.net.versions import Dataflow, Version, effects
-from devplace.tensors import TensorSpec
+from devplace.tensors import InputSpecs, TensorSpec
 
 _MOST_UNKNOWN_INPUTS = 8
 

@@ -9,13 +9,12 @@ from typing import NamedTuple
 from devplace.devices import Device
 from devplace.errors import ConversionError, DevplaceWarning
 from devplace.export.exporter import blob_specs, export
-from devplace.export.inputs import InputSpecs
 from devplace.export.signature import make_plan
 from devplace.files import PathLike
 from devplace.net import Model, Op
 from devplace.net.versions import Dataflow, Version
 from devplace.placement import misplaced
-from devplace.tensors import TensorSpec
+from devplace.tensors import InputSpecs, TensorSpec
 
 
 class Step(NamedTuple):

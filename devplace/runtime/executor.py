@@ -20,9 +20,9 @@ from devplace.runtime.memory_cache import SHARED_CACHE, ExecutorCache
 from devplace.runtime.plan import Assignment
 from devplace.runtime.programs import Program, Workspace
 from devplace.runtime.sessions import SessionSettings
-from devplace.runtime.sources import Conversion, InputSpecs, source_of
+from devplace.runtime.sources import Conversion, source_of
 from devplace.runtime.variants import Variants
-from devplace.tensors import TensorSpec
+from devplace.tensors import InputSpecs, TensorSpec
 
 if TYPE_CHECKING:
     import onnx

@@ -8,7 +8,7 @@ import json
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -23,14 +23,13 @@ from devplace.net.readers import reader_outputs
 from devplace.net.versions import Dataflow
 from devplace.runtime.disk_cache import DiskCache
 from devplace.runtime.keys import digest, file_digest
+from devplace.tensors import InputSpecs
 
 if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
 ONNX_MODEL = "model.onnx"
-
-InputSpecs = Mapping[str, tuple[Any, Sequence[int | str | None] | None]]
 
 
 @dataclass(frozen=True)

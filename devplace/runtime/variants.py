@@ -14,7 +14,8 @@ from devplace.runtime.device_tensors import DeviceTensor
 from devplace.runtime.loader import Loader
 from devplace.runtime.programs import Program, Workspace
 from devplace.runtime.sessions import SessionSettings
-from devplace.runtime.sources import Conversion, InputSpecs, UnknownInputs
+from devplace.runtime.sources import Conversion, UnknownInputs
+from devplace.tensors import InputSpecs
 
 _MAX_VARIANTS = 16
 

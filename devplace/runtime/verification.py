@@ -9,11 +9,10 @@ import numpy as np
 from devplace.data import conform
 from devplace.errors import ConversionError, DataError, DevplaceWarning, RunError, suggestion
 from devplace.export import Export
-from devplace.export.inputs import InputSpecs
 from devplace.net import Model, Op
 from devplace.net.versions import Dataflow
 from devplace.runtime.sessions import open_session
-from devplace.tensors import Array, TensorSpec, format_shape
+from devplace.tensors import Array, InputSpecs, TensorSpec, format_shape
 
 Convert = Callable[[InputSpecs, Sequence[str]], Export]
 """Exports the model under test with these inputs and outputs."""

@@ -12,7 +12,6 @@ from devplace.data import ImageOptions
 from devplace.editing import strip_training
 from devplace.errors import ConversionError
 from devplace.export import export, infer_signature, input_names
-from devplace.export.inputs import InputSpecs
 from devplace.export.signature import make_plan
 from devplace.files import PathLike
 from devplace.net import Model, Op, fills
@@ -21,7 +20,7 @@ from devplace.net.roles.outputs import find_outputs
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow
 from devplace.runtime.sources import ONNX_MODEL
-from devplace.tensors import Array, TensorSpec
+from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.feed import Samples
 from devplace.training.sources import Forward, Labelled
 

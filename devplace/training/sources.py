@@ -7,8 +7,7 @@ from typing import NamedTuple, Protocol
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
-from devplace.export.inputs import InputSpecs
-from devplace.tensors import Array, TensorSpec
+from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.feed import Samples
 
 

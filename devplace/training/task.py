@@ -11,11 +11,10 @@ import onnx_ir as ir
 from devplace.data import Dataset
 from devplace.devices import CPU, Device
 from devplace.errors import DataError, DevplaceWarning, UsageError, suggestion
-from devplace.export.inputs import InputSpecs
 from devplace.files import array_chunks
 from devplace.graph import Builder, metadata
 from devplace.graph.nodes import describe
-from devplace.tensors import Array, TensorSpec
+from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training import losses, sizing
 from devplace.training.feed import Feed, Samples
 from devplace.training.losses import Classes, Objective

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
     import onnx
 
     from devplace.data import ImageOptions
-    from devplace.export.inputs import InputSpecs
     from devplace.net import Model
+    from devplace.tensors import InputSpecs
     from devplace.training.feed import Data
     from devplace.training.job import Job
 

@@ -80,6 +80,12 @@ def test_a_sample_fixes_the_image_size_only_where_the_net_does(pooling, expected
     assert inputs_of(model) == {"data": f"float32[N, 3, {expected}]"}
 
 
+@pytest.mark.parametrize(("width", "expected"), [(4, "int64[N]"), (12, "int64[N, 3]")])
+def test_a_layer_after_an_embedding_tells_how_many_indices_a_sample_has(width, expected):
+    ops = Op.make("Gather", ["table", "ids"], "rows"), Op.make("FC", ["rows", "w", "b"], "y")
+    assert inputs_of(model_of(*ops, table=(9, 4), w=(2, width), b=(2,))) == {"ids": expected}
+
+
 def test_weights_that_the_net_derives_still_tell_the_input():
     model = model_of(
         Op.make("HalfToFloat", "half", "w"), CONV, full=(4, 3, 3, 3), init=[Op.make("FloatToHalf", "full", "half")]

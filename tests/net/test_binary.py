@@ -129,7 +129,7 @@ def test_the_limit_on_parts(tmp_path, monkeypatch, content):
 def test_a_value_that_no_file_can_hold(tmp_path):
     model = small_model()
     with pytest.raises(NetError, match="cannot hold i="):
-        replace(model, init=Net((Op.make("X", (), "y", big=2**70),))).save(tmp_path / "out")
+        replace(model, init=Net((Op("X", arguments=(Argument("big", i=2**70),)),))).save(tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 

@@ -239,8 +239,11 @@ def _embedding_bag(op: Op, result: Expectation, weights: WeightShapes) -> Sequen
 def _lookup(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     if op.inputs[0] not in weights or op.args.get("axis"):
         return []
-    trailing = len(weights[op.inputs[0]]) - 1
-    shape = None if result.shape is None else result.shape[: len(result.shape) - trailing]
+    row = weights[op.inputs[0]][1:]
+    shape = None if result.shape is None else result.shape[: len(result.shape) - len(row)]
+    width = result.shape[-1] if result.shape and result.any_rank and op.type == "Gather" else None
+    if result.shape and isinstance(width, int) and width > math.prod(row) > 0:
+        shape = (*result.shape[:-1], width // math.prod(row))  # A layer flattens several rows for each sample.
     return [_NOTHING, Expectation("int64", shape or None, any_rank=True)]
 
 
