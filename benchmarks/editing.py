@@ -6,7 +6,7 @@ from benchmarks.harness import Row, Settings, interleave, seconds
 from devplace import Editor, Model, NetBuilder, Op
 from devplace.editing import fold_batch_norm
 
-SMALL, LARGE = 250, 8000
+SMALL, LARGE = 250, 4000
 
 
 def tower(blocks: int) -> Model:

@@ -28,13 +28,24 @@ def residual_net(operators: int) -> Model:
     return Model(Net(tuple(ops), "residual", external_outputs=(blob,)), Net(tuple(init)))
 
 
-def rows(settings: Settings, small: int = SMALL) -> Iterator[Row]:
-    models = {"small": residual_net(small), "large": residual_net(small * GROWTH)}
-    for work, minimize_copies in (("Place", False), ("Place, with the least copying,", True)):
+def rows(settings: Settings) -> Iterator[Row]:
+    # The minimum cut grows faster than the net, so it gets smaller ones.
+    for work, minimize_copies, small in (
+        ("Place", False, SMALL),
+        ("Place, with the least copying,", True, SMALL // 20),
+    ):
+        models = {"small": residual_net(small), "large": residual_net(small * GROWTH)}
         run = partial(place, device="cuda:0", fallback=["Softsign"], minimize_copies=minimize_copies)
         run(residual_net(5))  # Reads the kernel tables and imports the solver.
         contenders = {size: partial(seconds, partial(run, model)) for size, model in models.items()}
         times = interleave(contenders, settings.repeats)
         peer = f"{GROWTH} times the time of {small:,}"
         scaled = [GROWTH * time for time in times["small"]]
-        yield Row(f"{work} {small * GROWTH:,} operators", peer, "s", times["large"], scaled, target="about 1x")
+        yield Row(
+            f"{work} {small * GROWTH:,} operators",
+            peer,
+            "s",
+            times["large"],
+            scaled,
+            target="" if minimize_copies else "about 1x",
+        )

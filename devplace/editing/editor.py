@@ -175,6 +175,7 @@ class Editor(NetView):
 
     def _spec_of(self, value: Value) -> TensorSpec | None:
         dtype, shape = self._given_inputs.get(value.blob, (None, None))
+        shape = None if shape is None else tuple(shape)
         if dtype is not None:
             return TensorSpec(np.dtype(dtype), shape)
         if shape is None and value.writer is None and self._is_fed(value.blob):

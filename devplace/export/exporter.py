@@ -14,6 +14,7 @@ from devplace.export.converter import Converter, tensor_of
 from devplace.export.signature import Plan, make_plan
 from devplace.export.table import read_tables
 from devplace.files import PathLike
+from devplace.garbage import rare_collections
 from devplace.graph import Builder, Value, files
 from devplace.graph.peepholes import sink_transposes
 from devplace.net import Model, fills
@@ -55,6 +56,7 @@ def to_onnx(
     return export(model, inputs, outputs, int8=int8, rules=rules, training=training).proto()
 
 
+@rare_collections()
 def export(
     model: Model,
     inputs: InputSpecs | None = None,

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from devplace.devices import Device
 from devplace.errors import NetError, UsageError, suggestion
+from devplace.garbage import rare_collections
 from devplace.net import Model
 from devplace.placement import assignment, hints, insertion, mincut, removal
 from devplace.placement.request import BlobSpecs, Inputs, Request
@@ -27,6 +28,7 @@ for _pass in _ORDER:
     PASSES.add(_pass.__name__, _pass)
 
 
+@rare_collections()
 def place(
     model: Model,
     device: str | Device,

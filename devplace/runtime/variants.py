@@ -108,7 +108,7 @@ class Variants:
 
     def _load(self, specs: InputSpecs, cuda_stream: int | None) -> Program:
         specs = dict(sorted(specs.items()))
-        key = (tuple(specs.items()), cuda_stream, tracing.active())
+        key: tuple[Any, ...] = (tuple(specs.items()), cuda_stream, tracing.active())
         if (found := self._others.get(key)) is None:
             with self._lock:
                 if (found := self._others.get(key)) is None:

@@ -1,7 +1,6 @@
 """`Trainer`. ONNX and ONNX Runtime are imported only by the processes that train, not by one that starts ranks."""
 
 import contextlib
-import gc
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from devplace.devices.scopes import chosen_device
 from devplace.distributed import Communicator, connect, create_strategy, must_launch, spawn
 from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
 from devplace.files import PathLike
+from devplace.garbage import rare_collections
 from devplace.training.optimizers import OPTIMIZERS, Optimizer
 from devplace.training.reports import Progress, Result
 from devplace.training.settings import Settings
@@ -25,8 +25,6 @@ if TYPE_CHECKING:
     from devplace.tensors import InputSpecs
     from devplace.training.feed import Data
     from devplace.training.job import Job
-
-_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class Trainer:
@@ -101,7 +99,7 @@ class Trainer:
     @contextlib.contextmanager
     def _as_rank(self) -> Iterator[Communicator]:
         communicator = connect(self.settings.stall_seconds)
-        with communicator.guard(), warnings.catch_warnings(), _rare_collections():
+        with communicator.guard(), warnings.catch_warnings(), rare_collections():
             if communicator.rank:
                 warnings.simplefilter("ignore", DevplaceWarning)
             for message in self.settings.without_effect():
@@ -135,14 +133,3 @@ class Trainer:
             )
         if settings.eval_every and self.eval_data is None:
             raise UsageError("--eval-every needs --eval-data.")
-
-
-@contextlib.contextmanager
-def _rare_collections() -> Iterator[None]:
-    """Importing and building graphs make many objects that live on, and each collection would walk them all again."""
-    earlier = gc.get_threshold()
-    gc.set_threshold(earlier[0] and max(earlier[0], _OBJECTS_BETWEEN_COLLECTIONS))
-    try:
-        yield
-    finally:
-        gc.set_threshold(*earlier)
