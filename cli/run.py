@@ -49,6 +49,7 @@ def command(
     init: options.InitOption = None,
     inputs: options.InputsOption = None,
     outputs: options.OutputsOption = None,
+    int8: options.Int8Option = "exact",
     rules: options.RulesOption = None,
     device: Annotated[
         str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda:N or webgpu; cuda gives each rank its own GPU.")
@@ -89,9 +90,9 @@ def command(
     if out and profile and out.resolve() == profile.resolve():
         raise UsageError(f"-o and --profile both name {out}. Give two files.")
     names = [line.strip() for line in read_text(classes).splitlines()] if classes else []
-    model = {"init": init, "inputs": options.parse_inputs(inputs), "outputs": outputs, "rules": rules or ()}
+    model = {"init": init, "inputs": options.parse_inputs(inputs), "outputs": outputs, "int8": int8}
     images = data_options.image_options(image_size, channel_order, mean, scale, image_resize)
-    executor = {**model, "fallback": fallback or (), "disk_cache": not no_cache}
+    executor = {**model, "rules": rules or (), "fallback": fallback or (), "disk_cache": not no_cache}
     job = Job(net, data, out, device, batch_size, threads, images, top, profile, executor)
     report = spawn(ranks or 1, perform, job) if must_launch(ranks) else perform(job)
     if report is not None:
