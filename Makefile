@@ -36,7 +36,7 @@ caffe2: .venv-caffe2/installed
 .venv-caffe2/installed: | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(CAFFE2_BASE) .venv-caffe2
 	$(BIN)/uv pip install --quiet --python .venv-caffe2/bin/python \
-		torch==1.10.2 'protobuf<3.21' 'numpy<1.20' future six onnx==1.8.1 lmdb
+		torch==1.10.2 'protobuf<3.21' 'numpy<1.20' future six onnx==1.8.1
 	touch $@
 
 # PyTorch, the peer of the training benchmarks.

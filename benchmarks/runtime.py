@@ -85,7 +85,7 @@ def warm_call(settings: Settings, calls: int) -> Row:
             "ours": lambda: microseconds(lambda: executor.run(feed)),
             "bare": lambda: microseconds(lambda: bare.run(None, feed)),
         }
-        times = interleave(contenders, settings.repeats)
+        times = interleave(contenders, 5 * settings.repeats)  # Short turns, as the difference is smaller than a drift.
     return Row("A warm `run`, LeNet, batch 1", "bare ONNX Runtime", "us", times["ours"], times["bare"], "0.91x")
 
 

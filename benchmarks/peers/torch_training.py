@@ -77,7 +77,8 @@ def train(name, ranks, batch, steps, rank, meeting_file):
     if rank == 0:
         print(batch * (steps - WARM_UP_STEPS) / (time.perf_counter() - start))
     distributed.barrier()
-    distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)  # gloo sometimes aborts while it shuts down.
 
 
 def launch(ranks):
