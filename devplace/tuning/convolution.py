@@ -9,6 +9,7 @@ from devplace.graph import Value
 from devplace.graph.windows import Window, sliding_windows
 from devplace.tuning import banded, tiles
 from devplace.tuning.images import OUTSIDE, Image, Layer, fixed_sizes, is_image, take_rows, window_rows
+from devplace.tuning.pooling import rows_by_pool_window
 from devplace.tuning.winograd import largest_tile, schemes_for
 
 _FEW_CHANNELS = 4
@@ -33,7 +34,7 @@ def convolution(
     if group == 1 and all(window.taps == 1 for window in windows):
         y = _pointwise(layer, layer.image(x), kernel, windows)
     elif group == 1 and inputs <= _FEW_CHANNELS:
-        y = _from_patches(layer, x, kernel, windows)
+        return _from_patches(layer, x, kernel, bias, windows)
     elif (group == 1 or group == inputs == outputs) and min(map(largest_tile, windows)) > 1:
         y = _by_winograd(layer, layer.image(x), kernel, windows, depthwise=group > 1)
     else:
@@ -59,13 +60,19 @@ def _pointwise(layer: Layer, x: Image, kernel: Value, windows: Sequence[Window])
     return x.with_value(x.value @ kernel.flatten(3))
 
 
-def _from_patches(layer: Layer, x: Value, kernel: Value, windows: Sequence[Window]) -> Image:
+def _from_patches(layer: Layer, x: Value, kernel: Value, bias: Value | None, windows: Sequence[Window]) -> Image:
     """im2col. With so few channels, the rows that are gathered hold the batch alone."""
-    channels, height, width = fixed_sizes(x)
-    outputs = fixed_sizes(kernel)[2]
-    rows = tiles.likely_rows(layer, outputs)
+    g, (channels, height, width), outputs = x.g, fixed_sizes(x), fixed_sizes(kernel)[2]
+    rows = rows_by_pool_window(layer)
+    if rows is None:
+        rows = tiles.likely_rows(layer, outputs)
     pixels = window_rows(np.arange(height * width).reshape(height, width), windows, rows).T[:, None]
     planes = np.arange(channels)[:, None] * height * width
-    patches = take_rows(x.flatten().transpose(), np.where(pixels == OUTSIDE, OUTSIDE, pixels + planes))
-    y = x.g.op("Gemm", patches.flatten(2), kernel.flatten(3), transA=1)
+    reads = np.where(pixels == OUTSIDE, OUTSIDE, pixels + planes).reshape(-1, rows.size)
+    source, weights = x.flatten().transpose(), kernel.flatten(3)
+    if bias is not None:
+        # As the weight of one more tap, which reads ones, the bias costs no pass over the result in either direction.
+        reads = np.vstack([reads, np.full(rows.size, channels * height * width)])
+        source, weights = g.op("Pad", source, [0, 0, 1, 0], 1), g.concat([weights, bias.unsqueeze(0)])
+    y = g.op("Gemm", take_rows(source, reads).flatten(), weights, transA=1)
     return Image(y.reshape([rows.size, x.dim(0), outputs]), rows)

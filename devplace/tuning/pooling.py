@@ -1,14 +1,26 @@
 """Pooling in the tuned layout. It never starts that layout: on its own it would not repay the transposes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from devplace.graph import Value
+from devplace.graph.nodes import operator_of
 from devplace.graph.windows import Window, sliding_windows
 from devplace.tensors import Array
-from devplace.tuning.images import Image, Layer, in_row_order, take_rows, tap_positions, window_rows
+from devplace.tuning.elementwise import ELEMENTWISE_OPERATORS
+from devplace.tuning.images import (
+    Image,
+    Layer,
+    fixed_sizes,
+    in_row_order,
+    is_image,
+    take_rows,
+    tap_positions,
+    window_rows,
+)
 from devplace.tuning.tiles import likely_rows
 
 
@@ -58,6 +70,25 @@ def reduce_mean(layer: Layer, x: Value, axes: Value | None = None, **settings: A
     """PyTorch writes global average pooling this way."""
     is_spatial = axes is not None and axes.constant is not None and set(axes.constant % 4) == {2, 3}
     return global_average_pool(layer, x) if is_spatial else None
+
+
+def rows_by_pool_window(layer: Layer) -> Array | None:
+    """An order for the layer's pixels in which the pool behind it gathers nothing, if its windows tile the image."""
+    node = layer.node
+    while node is layer.node or operator_of(node) in ("BatchNormalization", *ELEMENTWISE_OPERATORS):
+        if len(readers := node.outputs[0].consumers()) != 1:
+            return None
+        [node] = readers
+    if operator_of(node) not in ("MaxPool", "AveragePool") or node.outputs[0].type is None:
+        return None
+    pool, taps = replace(layer, node=node, y=layer.y.g.wrap(node.outputs[0])), node.attributes.get_ints("kernel_shape")
+    if not is_image(pool.y) or taps != node.attributes.get_ints("strides"):
+        return None
+    if taps is None or tuple(np.multiply(pool.size, taps)) != layer.size:
+        return None
+    within = np.arange(np.prod(taps)).reshape(taps)
+    first_rows = likely_rows(pool, fixed_sizes(pool.y)[0]) * within.size
+    return np.kron(first_rows, np.ones_like(within)) + np.tile(within, pool.size)
 
 
 def _ends_outside(layer: Layer, x: Image, windows: Sequence[Window]) -> bool:

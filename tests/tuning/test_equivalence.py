@@ -104,6 +104,15 @@ def test_pooling(op, settings):
     assert op not in assert_same_results(net, 1e-5)
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize("pads", [[0, 0, 0, 0], [1, 1, 0, 0]])
+def test_pooling_whose_windows_tile_the_image(op, pads):
+    net = ImageNet((2, 3, 12, 18), np.float32)
+    y = net.op("Tanh", net.batch_norm(net.conv("x", 3, 4, bias=True, **SAME), 4))
+    net.op(op, y, kernel_shape=[2, 3], strides=[2, 3], pads=pads)
+    assert op not in assert_same_results(net, 2e-5, uses_batch_statistics=lambda node: False)
+
+
 def test_average_pooling_that_counts_the_padding():
     net = ImageNet((2, 3, 6, 6), np.float32)
     settings = {"kernel_shape": [3, 3], "strides": [2, 2], "count_include_pad": 1, "ceil_mode": 1, **SAME}

@@ -143,6 +143,13 @@ def test_a_clone_keeps_the_rules_of_its_nodes_and_a_file_does_not():
         differentiate(ir.from_proto(ir.to_proto(model)), net.output, {"p0": "dp0"})
 
 
+def test_a_first_convolution_writes_its_pixels_as_the_pool_reads_them():
+    net = ImageNet((2, 1, 12, 18))
+    net.op("MaxPool", net.op("Relu", net.conv("x", 1, 4, pads=[1, 1, 1, 1])), kernel_shape=[2, 3], strides=[2, 3])
+    operators = [node.op_type for node in rewrite_for_training(net.model(), net.parameters).model.graph]
+    assert "Gather" not in operators[operators.index("Gemm") : operators.index("ReduceMax")]
+
+
 def test_new_nodes_name_their_source():
     net = two_layers(2)
     for node in net.nodes:
