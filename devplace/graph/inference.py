@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -35,27 +35,51 @@ def attribute_types(op_type: str, opset: int) -> dict[str, ir.AttributeType]:
 
 
 def infer(op_type: str, inputs: Inputs, attributes: Sequence[ir.Attr], outputs: int, opset: int) -> list[TensorSpec]:
-    names = ["" if value is None else f"input {position}" for position, value in enumerate(inputs)]
-    node = onnx.NodeProto(op_type=op_type, input=names, output=[f"output {index}" for index in range(outputs)])
-    node.attribute.extend(map(ir.serde.serialize_attribute, attributes))
-    present = {name: value for name, value in zip(names, inputs, strict=True) if value is not None}
-    types = {name: _type_proto(value.dtype, value.known_shape) for name, value in present.items()}
-    data = {
-        name: onnx.numpy_helper.from_array(value.constant)
-        for name, value in present.items()
-        if value.constant is not None and value.constant.size <= _LONGEST_OPERAND and value.constant.ndim <= 1
-    }
+    settings = tuple(ir.serde.serialize_attribute(attribute).SerializeToString() for attribute in attributes)
+    operands = tuple(None if value is None else _Operand.of(value) for value in inputs)
     try:
-        inferred = onnx.shape_inference.infer_node_outputs(
-            schema_of(op_type, opset), node, types, data, opset_imports=[onnx.helper.make_opsetid("", opset)]
-        )
-        specs = [_spec(inferred[name]) for name in node.output]
-        if any(isinstance(dim, int) and dim < 0 for spec in specs for dim in spec.shape or ()):
-            raise ValueError("its output would have a negative size")
+        return list(_infer(op_type, operands, settings, outputs, opset))
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, LookupError) as error:
         reason = str(error).splitlines()[0].split("] ", 1)[-1].rstrip(". ")
-        given = ", ".join(str(value.spec) for value in present.values())
+        given = ", ".join(str(value.spec) for value in inputs if value is not None)
         raise GraphError(f"ONNX's {op_type} cannot take {given}: {reason}") from None
+
+
+class _Operand(NamedTuple):
+    """All that inference sees of an input."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int | str, ...] | None
+    content: bytes | None
+
+    @classmethod
+    def of(cls, value: Value) -> "_Operand":
+        array = value.constant
+        if array is None or array.size > _LONGEST_OPERAND or array.ndim > 1 or array.dtype.kind not in "biuf":
+            return cls(value.dtype, value.known_shape, None)
+        return cls(array.dtype, array.shape, array.tobytes())
+
+
+@functools.lru_cache(4096)  # A net repeats its blocks.
+def _infer(
+    op_type: str, operands: tuple[_Operand | None, ...], attributes: tuple[bytes, ...], outputs: int, opset: int
+) -> tuple[TensorSpec, ...]:
+    names = ["" if operand is None else f"input {position}" for position, operand in enumerate(operands)]
+    node = onnx.NodeProto(op_type=op_type, input=names, output=[f"output {index}" for index in range(outputs)])
+    node.attribute.extend(map(onnx.AttributeProto.FromString, attributes))
+    present = {name: operand for name, operand in zip(names, operands, strict=True) if operand is not None}
+    types = {name: _type_proto(dtype, shape) for name, (dtype, shape, _) in present.items()}
+    data = {
+        name: onnx.numpy_helper.from_array(np.frombuffer(content, dtype).reshape(-1 if shape else ()))
+        for name, (dtype, shape, content) in present.items()
+        if content is not None
+    }
+    inferred = onnx.shape_inference.infer_node_outputs(
+        schema_of(op_type, opset), node, types, data, opset_imports=[onnx.helper.make_opsetid("", opset)]
+    )
+    specs = tuple(_spec(inferred[name]) for name in node.output)
+    if any(isinstance(dim, int) and dim < 0 for spec in specs for dim in spec.shape or ()):
+        raise ValueError("its output would have a negative size")
     return specs
 
 
