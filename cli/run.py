@@ -1,7 +1,6 @@
 """`devplace run`."""
 
 import contextlib
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +13,7 @@ import typer
 from devplace.errors import UsageError
 
 from . import data_options, options
-from .console import note, say, say_json, say_table
+from .console import can_draw, note, say, say_json, say_table
 from .profiling import ProfileOption, profiled, say_totals
 
 if TYPE_CHECKING:
@@ -80,7 +79,8 @@ def command(
       devplace run model.onnx --data images/ -o results.npz --device cuda:0 --fallback TopK --profile trace.json
       mpiexec -n 4 devplace run model.onnx --data arrays/ -o results.npz --device cuda
     """
-    from devplace.distributed import must_launch, spawn
+    from devplace.distributed import spawn
+    from devplace.distributed.launchers import must_launch
     from devplace.files import read_text
     from devplace.net.loading import model_files
     from devplace.runtime.sources import find_onnx_file
@@ -152,12 +152,12 @@ def perform(job: Job) -> dict[str, Any] | None:
 
 @contextlib.contextmanager
 def _progress(total: int, is_shown: bool) -> Iterator[Callable[[int], object]]:
-    if is_shown and sys.stderr.isatty():
+    if is_shown and can_draw():
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
 
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        with Progress(*columns, console=Console(stderr=True, force_terminal=True), transient=True) as bar:
             task = bar.add_task("running", total=total)
             yield lambda done: bar.update(task, completed=done)
         return

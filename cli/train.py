@@ -28,9 +28,9 @@ def command(
         Path, typer.Argument(metavar="NET", help="A Caffe2 net, a folder that holds one, or an .onnx model.")
     ],
     data: Annotated[
-        Path, _option("--data", "FILE", "An .npz, a folder of .npy, an LMDB, a minidb, or a folder of images by class.")
+        Path, _option("--data", "PATH", "An .npz, a folder of .npy, an LMDB, a minidb, or a folder of images by class.")
     ],
-    out: Annotated[Path | None, typer.Option("--out", "-o", metavar="DIR", help="The folder for the results.")] = None,
+    out: Annotated[Path | None, typer.Option("-o", "--out", metavar="DIR", help="The folder for the results.")] = None,
     init: InitOption = None,
     inputs: InputsOption = None,
     rules: RulesOption = None,
@@ -64,7 +64,7 @@ def command(
         list[int] | None, _option("--decay-at", "STEP", "For the step schedule. Repeatable. Default: at 1/2 and 3/4.")
     ] = None,
     decay_factor: Annotated[float | None, _option("--decay-factor", "X", "For the same. Default: 0.1.")] = None,
-    eval_data: Annotated[Path | None, _option("--eval-data", "FILE", "Held-out data to evaluate on.")] = None,
+    eval_data: Annotated[Path | None, _option("--eval-data", "PATH", "Held-out data to evaluate on.")] = None,
     eval_every: Annotated[int | None, _option("--eval-every", "STEPS", "Default: after each epoch.")] = None,
     ranks: Annotated[int | None, _option("--ranks", "N", "Start so many processes on this host.")] = None,
     strategy: Annotated[
@@ -110,7 +110,8 @@ def command(
       devplace train model.onnx -o run --data train.npz --optimizer adam --freeze 'encoder.*' --ranks 2
       mpiexec -n 4 devplace train resnet50 -o run --data train_lmdb --device cuda --resume
     """
-    from devplace.distributed import connect, launch, must_launch
+    from devplace.distributed import connect, launch
+    from devplace.distributed.launchers import must_launch
     from devplace.training import Settings, Trainer
 
     given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning}

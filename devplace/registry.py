@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
+from devplace.arguments import require
 from devplace.errors import DevplaceError, PluginError, suggestion
 
 if TYPE_CHECKING:
@@ -54,6 +55,7 @@ class Registry(Generic[T]):
 
     def resolve(self, reference: str) -> T:
         """The entry with this name, or the object at `module:attribute`. For what the user typed, never a file."""
+        require(f"the {self.kind}", reference, str, "its name, or module:attribute")
         return self._load(reference) if ":" in reference else self[reference]
 
     def __getitem__(self, name: str) -> T:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+__all__ = ["TensorSpec"]
+
 Array = NDArray[Any]
 DType = np.dtype[Any]
 

@@ -23,16 +23,20 @@ def is_shown(name: str) -> bool:
 
 
 def files_under(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    """In an order that is the same on every system."""
+    """In an order that is the same on every system. Links are followed, unless they lead back up."""
 
     def refuse(error: OSError) -> None:
         raise DataError(f"cannot read {error.filename}: {error.strerror}. Check its permissions.") from error
 
     found = []
-    for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = filter(is_shown, folders)
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = (name for name in folders if is_shown(name) and not _leads_back(Path(parent, name)))
         found += [Path(parent, name) for name in names if is_shown(name) and name.lower().endswith(suffixes)]
     return sorted(found, key=lambda path: path.parts)
+
+
+def _leads_back(folder: Path) -> bool:
+    return folder.is_symlink() and any(above.resolve().is_relative_to(folder.resolve()) for above in folder.parents)
 
 
 def list_images(folder: Path, entries: list[Path]) -> tuple[list[Path], list[int] | None, list[str]]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from devplace import near_misses
+from devplace.arguments import as_path
 from devplace.data.arrays import ArraySource
 from devplace.data.databases import Database, MiniDatabase, open_lmdb
 from devplace.data.dataset import Dataset, column_for
@@ -29,7 +30,7 @@ def open_dataset(
     With `inputs`, the columns are checked against them, and take their names and types. Arrays feed the input that they
     are named after. Where a file gives no names, its columns are `data` and `label`, or else feed `inputs` in order.
     """
-    dataset = _open(Path(path), inputs, images or ImageOptions())
+    dataset = _open(as_path("path", path), inputs, images or ImageOptions())
     if not len(dataset):
         raise DataError(f"{path} is empty: it has no samples. Save it again.")
     return dataset if inputs is None else dataset.fit(inputs)
@@ -37,7 +38,7 @@ def open_dataset(
 
 def read_arrays(path: PathLike) -> Mapping[str, Array]:
     """The read-only arrays of an .npz file, or of .npy files under their names. Large ones are mapped, not read."""
-    path = Path(path)
+    path = as_path("path", path)
     if not path.is_dir():
         return _file_arrays(read_bytes(path), path, "an .npz file or a folder of .npy files")
     files = files_under(path, (".npy",))
@@ -57,6 +58,8 @@ def _file_arrays(content: Buffer, path: Path, formats: str) -> Mapping[str, Arra
 def _open(path: Path, inputs: Mapping[str, TensorSpec] | None, images: ImageOptions) -> Dataset:
     if path.is_dir():
         return _open_folder(path, inputs, images)
+    if path.is_fifo():
+        raise FileError(f"{path} is a pipe, and a dataset is read more than once. Save it to a file first.")
     content = read_bytes(path)
     if is_lmdb(content):
         return _of_records(open_lmdb(path), path, inputs, images)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from devplace.arguments import as_names
 from devplace.devices.device import Device, DeviceNameError
 from devplace.errors import UsageError
 
@@ -30,7 +31,7 @@ class FallbackList:
     def __init__(self, entries: str | Iterable[str], device: str | Device) -> None:
         device = Device.parse(device)
         self._entries = [_entry(kind, kind, "on the default fallback list") for kind in DEFAULT_FALLBACK]
-        for text in [entries] if isinstance(entries, str) else entries:
+        for text in as_names("fallback", entries):
             if (pattern := _for_device(text, device)) is not None:
                 self._entries.append(_entry(text, pattern, f"matches the fallback entry {text!r}"))
         self._unmatched = dict.fromkeys(entry.text for entry in self._entries[len(DEFAULT_FALLBACK) :])

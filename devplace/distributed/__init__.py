@@ -2,7 +2,7 @@
 
 from devplace.distributed.communicator import Communicator
 from devplace.distributed.launch import launch, spawn
-from devplace.distributed.launchers import connect, must_launch
+from devplace.distributed.launchers import connect
 from devplace.distributed.signals import StopSignals
 from devplace.distributed.strategies import STRATEGIES, create_strategy
 from devplace.distributed.strategies.replicas import ReplicaStrategy
@@ -22,6 +22,5 @@ __all__ = [
     "connect",
     "create_strategy",
     "launch",
-    "must_launch",
     "spawn",
 ]

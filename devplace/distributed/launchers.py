@@ -4,9 +4,11 @@ import contextlib
 import os
 import sysconfig
 from collections.abc import Iterable, Iterator, Mapping
+from numbers import Integral
 from pathlib import Path
 from typing import NamedTuple
 
+from devplace.arguments import require
 from devplace.distributed.communicator import Communicator
 from devplace.errors import UsageError
 
@@ -49,6 +51,7 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | Non
 
 def must_launch(ranks: int | None) -> bool:
     """Whether `--ranks` asks this process to start a job. Under a launcher it may only repeat the job's size."""
+    require("ranks", ranks, Integral | None, "a whole number")
     if ranks is not None and ranks < 1:
         raise UsageError(f"--ranks must be at least 1, not {ranks}.")
     launcher = find_launcher()

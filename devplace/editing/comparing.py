@@ -11,6 +11,7 @@ from devplace.errors import UsageError
 from devplace.files import array_chunks
 from devplace.net import Argument, Model, Net, Op
 from devplace.net.fills import is_fill, is_quantized, joins_parts
+from devplace.net.model import require_model
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, TensorSpec
 
@@ -31,6 +32,8 @@ class Difference(NamedTuple):
 
 def diff(first: Model, second: Model, *, tolerance: float = 0.0) -> list[Difference]:
     """How `second` differs from `first`. Weights count as equal where no element is further off than `tolerance`."""
+    require_model(first, "first")
+    require_model(second, "second")
     if not tolerance >= 0:
         raise UsageError(f"the tolerance cannot be {tolerance}. Give zero or more.")
     return [

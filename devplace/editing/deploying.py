@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from devplace.arguments import as_names
 from devplace.editing.editor import Editor
 from devplace.errors import NetError
 from devplace.net import Model, Net, Op
+from devplace.net.model import require_model
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.outputs import find_outputs
 from devplace.net.roles.training_nets import RECURRENT_BACKWARD_ARGUMENTS, TrainingNet
@@ -29,7 +31,8 @@ def strip_training(model: Model, outputs: Sequence[str] = ()) -> Model:
     What the readers wrote becomes inputs. By default the outputs are the predictions that the losses judged, and any
     other result that needs no labels. A fused loss leaves its prediction: SoftmaxWithLoss becomes Softmax.
     """
-    model = _without_readers(model)
+    require_model(model)
+    model, outputs = _without_readers(model), as_names("outputs", outputs)
     training = TrainingNet(model.net.ops, model.weights)
     predictions, judges = training.predictions()
     forward = [model.net.ops[position] for position in training.forward]

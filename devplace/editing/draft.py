@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from itertools import count
 
+from devplace.arguments import require
 from devplace.editing.forms import form_fault, has_known_form, shared_pairs
 from devplace.editing.journal import Journal
 from devplace.editing.renaming import rename_blobs, swap
@@ -59,21 +60,24 @@ class Draft:
         return name
 
     def require_blob(self, blob: str) -> None:
+        require("a blob", blob, str, "its name")
         if not (self.is_given(blob) or self.ops.is_written(blob)):
             raise NetError(f"the net has no blob {blob!r}.{self.hint(blob)}")
 
     def require_new(self, blob: str) -> None:
+        require("a blob", blob, str, "its name")
         if not blob or self.is_taken(blob):
             problem = f"the name {blob!r} is taken" if blob else "a blob needs a name"
             raise NetError(f"{problem}. Choose another, such as {self.fresh_name(blob or 'blob')!r}.")
 
     def require_node(self, node: Node) -> None:
+        require("a node", node, Node, "one that the editor found, such as editor[blob]; unpack a list with *")
         if node not in self.ops:
             raise NetError(f"{node} is not in this editor's net: it was removed, or belongs to another editor.")
 
     def hint(self, blob: str) -> str:
         written = (name for node in (*self.ops, *self.init) for name in node.outputs)
-        return suggestion(blob, {*self.inputs, *written}) or " `devplace inspect` lists the blobs."
+        return suggestion(blob, {*self.inputs, *written}) or " `devplace inspect --ops` lists the blobs."
 
     def add(self, ops: Sequence[Op], after: Node | None, written: Collection[str] = ()) -> list[Node]:
         """Insert operators that Caffe2 would accept, and whose inputs exist. Those they replace wrote `written`."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from devplace.arguments import as_names, require
 from devplace.devices import DeviceOption, current_device
 from devplace.editing import splicing
 from devplace.editing.reading import NetView
@@ -133,7 +134,7 @@ class Editor(NetView):
     def set_outputs(self, *blobs: str) -> None:
         """Declare the outputs. Each stands for its blob's last value."""
         with self.atomic():
-            self._draft.set_outputs(blobs)
+            self._draft.set_outputs(as_names("the outputs", blobs))
 
     def prune(self) -> None:
         """Drop every operator, weight and input that the outputs do not need."""
@@ -147,9 +148,9 @@ class Editor(NetView):
         """
         draft = self._draft
         with self.atomic():
-            draft.set_outputs(_names(outputs) or self.outputs)
+            draft.set_outputs(as_names("outputs", outputs) or self.outputs)
             roots = [draft.ops.value(blob).writer for blob in draft.outputs]
-            fed = self._cut_points(_names(inputs), draft.ops.ancestors(roots))
+            fed = self._cut_points(as_names("inputs", inputs), draft.ops.ancestors(roots))
             specs = {value.blob: self._spec_of(value) for value in fed}
             final = frozenset(fed)
             roots = [value.writer for value in map(draft.ops.value, draft.outputs) if value not in final]
@@ -171,7 +172,7 @@ class Editor(NetView):
         for blob in blobs:
             if blob not in last:
                 raise NetError(f"the outputs do not depend on {blob!r}, so it cannot be their input. Check the order.")
-        return [last[blob] for blob in blobs]
+        return [last[blob] for blob in dict.fromkeys(blobs)]
 
     def _spec_of(self, value: Value) -> TensorSpec | None:
         dtype, shape = self._given_inputs.get(value.blob, (None, None))
@@ -198,6 +199,8 @@ class Editor(NetView):
                     )
 
     def _placed(self, ops: Sequence[Op], beside: Node | None) -> list[Op]:
+        for op in ops:
+            require("an operator", op, Op, "an Op, such as Op.make('Relu', 'x', 'y'); unpack a list with *")
         option = self._device(beside)
         return [op if op.device_option or option is None else replace(op, device_option=option) for op in ops]
 
@@ -206,7 +209,3 @@ class Editor(NetView):
             return device.to_option()
         option = beside.op.device_option if beside else None
         return option or (self._draft.original.net.device_option if for_init else None)
-
-
-def _names(blobs: Sequence[str]) -> list[str]:
-    return [blobs] if isinstance(blobs, str) else list(dict.fromkeys(blobs))

@@ -7,6 +7,7 @@ from devplace.editing.editor import Editor
 from devplace.editing.renaming import Rename, mentioned_blobs, rename_in_net
 from devplace.errors import NetError, UsageError, suggestion
 from devplace.net import Model, Net, Op
+from devplace.net.model import require_model
 from devplace.net.versions import Dataflow
 
 
@@ -16,7 +17,7 @@ def join(parts: Mapping[str, Model], connect: Mapping[str, str] | None = None) -
     `connect` maps inputs to the blobs that feed them, by their new names: `{"head/data": "trunk/pool5"}`. Mapping one
     input to another shares it. The outputs are those of all the parts, less the ones that now feed an input.
     """
-    if not parts:
+    if not (isinstance(parts, Mapping) and parts):
         raise UsageError("there is nothing to join. Give the models by scope, such as {'a': first, 'b': second}.")
     scoped = [_under_scope(model, scope) for scope, model in parts.items()]
     owners = _owners(scoped, list(parts))
@@ -40,6 +41,7 @@ def join(parts: Mapping[str, Model], connect: Mapping[str, str] | None = None) -
 
 
 def _under_scope(model: Model, scope: str) -> Model:
+    require_model(model, f"the part {scope!r}")
     prefix = scope and f"{scope.rstrip('/')}/"
 
     def rename(blob: str) -> str:

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
+from devplace.arguments import as_input_specs
 from devplace.editing.draft import Draft
 from devplace.editing.sequence import Node, Value
 from devplace.editing.weights import Weights
 from devplace.errors import NetError
 from devplace.net import Model
+from devplace.net.model import require_model
 from devplace.net.roles.outputs import bookkeeping_outputs
 from devplace.net.versions import Version
 from devplace.tensors import Array, InputSpecs, TensorSpec
@@ -15,9 +17,10 @@ from devplace.tensors import Array, InputSpecs, TensorSpec
 
 class NetView:
     def __init__(self, model: Model, inputs: InputSpecs | None = None) -> None:
+        require_model(model)
         self._draft = Draft(model)
         self._weights = Weights(self._draft)
-        self._given_inputs = dict(inputs or {})
+        self._given_inputs = dict(as_input_specs(inputs))
         self._shapes: tuple[int, Mapping[Version, TensorSpec]] = (-1, {})
 
     def model(self) -> Model:

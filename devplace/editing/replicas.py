@@ -7,6 +7,7 @@ from devplace.editing.editor import Editor
 from devplace.editing.renaming import mentioned_blobs, rename_blobs
 from devplace.errors import NetError
 from devplace.net import Model, Op
+from devplace.net.model import require_model
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow, Version
 
@@ -20,6 +21,7 @@ def take_replica(model: Model, index: int = 0, *, keep_scope: bool = False) -> M
     Weights that only another replica has, as in Caffe2's checkpoints, are taken from it. In a training net the
     operators that exchange gradients go, so the replica learns from its own batch alone.
     """
+    require_model(model)
     scopes = {_replica(blob): _scope(blob) for op in model.net.ops for blob in op.outputs if blob[:1] != "_"}
     found = sorted(number for number in scopes if number is not None)
     if index not in found:

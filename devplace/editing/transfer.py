@@ -11,6 +11,7 @@ from devplace.editing.forms import form_fault
 from devplace.editing.sequence import Node
 from devplace.errors import NetError, UsageError
 from devplace.net import Model, Op
+from devplace.net.model import require_model
 from devplace.net.roles.outputs import bookkeeping_outputs
 from devplace.net.roles.training_nets import is_backward
 from devplace.tensors import Array
@@ -31,6 +32,7 @@ def new_head(model: Model, classes: int, *, after: str | None = None) -> Model:
     `after`, all that follows that blob makes way for an FC and a Softmax, which write `logits` and `prob`; a feature
     map whose size is free is averaged first.
     """
+    require_model(model)
     if classes < 1:
         raise UsageError(f"a head cannot have {classes} classes. Give a positive number.")
     _refuse_training_net(model, "put a new head on")
@@ -48,6 +50,7 @@ def freeze(model: Model, up_to: str) -> Model:
     A StopGradient goes on every value that leaves that trunk, skip connections and shared weights included, and the
     trunk's batch norm and dropout go into test mode. The net computes what it did in test mode.
     """
+    require_model(model)
     _refuse_training_net(model, "freeze")
     editor = Editor(model)
     trunk = editor.ancestors(up_to)

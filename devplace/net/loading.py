@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from devplace.arguments import as_path
 from devplace.devices.generators import Generator, default_generator
 from devplace.errors import DevplaceWarning, FileError, NetError
 from devplace.files import PathLike, read_bytes
@@ -60,10 +61,11 @@ def load(path: PathLike, init: PathLike | None = None, *, seed: int | Generator 
 
 def model_files(path: PathLike, init: PathLike | None = None) -> tuple[Path, Path | None, Path | None]:
     """The net, the weights and the value_info.json that `load` would read."""
+    path, init = as_path("path", path), None if init is None else as_path("init", init)
     try:
-        net_file, init_file = find_nets(Path(path)) if Path(path).is_dir() else (Path(path), None)
+        net_file, init_file = find_nets(path) if path.is_dir() else (path, None)
         if init is not None:
-            init_file = find_init_net(Path(init)) if Path(init).is_dir() else Path(init)
+            init_file = find_init_net(init) if init.is_dir() else init
         return net_file, init_file, find_value_info(net_file.parent) if net_file.parent.is_dir() else None
     except OSError as error:
         raise FileError(

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from devplace.arguments import as_path, require
 from devplace.devices.generators import Generator, default_generator
 from devplace.files import PathLike
 from devplace.net import fills
@@ -57,6 +58,7 @@ class Model:
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Model":
         """A model with these weights set. One that exists keeps its place, its device and any Int8 scale."""
+        require("weights", weights, Mapping, "arrays by name, in a dict")
         places = _weight_places(self.init)
         new_ops: list[tuple[Op, ...]] = [(op,) for op in self.init.ops]
         for name, array in weights.items():
@@ -71,7 +73,7 @@ class Model:
 
     def save(self, folder: PathLike, text: bool = False) -> None:
         """Write predict_net.pb and init_net.pb (.pbtxt with `text`), and value_info.json if there is any."""
-        save_folder(Path(folder), self.net, self.init, self.value_info, text)
+        save_folder(as_path("folder", folder), self.net, self.init, self.value_info, text)
 
     def __repr__(self) -> str:
         return f"<Model {self.source or self.net.name!r}: {len(self.net.ops)} operators, {len(self.weights)} weights>"
@@ -89,6 +91,10 @@ class Model:
             counts.append(seen[op.outputs])
             seen[op.outputs] += fills.is_random(op)
         return counts[::-1]
+
+
+def require_model(given: object, name: str = "model") -> None:
+    require(name, given, Model, "a devplace.Model, such as devplace.load reads from a Caffe2 net")
 
 
 class _Weights(Mapping[str, Array]):

@@ -1,6 +1,5 @@
 """Placing a Caffe2 net's operators on devices, with the copies that this needs."""
 
-from devplace.devices import DEFAULT_FALLBACK
 from devplace.placement.assignment import assign_devices, fall_back, place_fills
 from devplace.placement.drawing import draw
 from devplace.placement.hints import fit_hints
@@ -15,7 +14,6 @@ from devplace.placement.verifier import misplaced
 
 __all__ = [
     "COPY_OPS",
-    "DEFAULT_FALLBACK",
     "PASSES",
     "Explanation",
     "Request",

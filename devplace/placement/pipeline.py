@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
+from devplace.arguments import as_input_specs, as_names, wrong_type
 from devplace.devices import Device
 from devplace.errors import NetError, UsageError, suggestion
 from devplace.garbage import rare_collections
 from devplace.net import Model
+from devplace.net.model import require_model
 from devplace.placement import assignment, hints, insertion, mincut, removal
-from devplace.placement.request import BlobSpecs, Inputs, Request
+from devplace.placement.request import BlobSpecs, Request
 from devplace.placement.twins import names_in
 from devplace.registry import Registry
+from devplace.tensors import InputSpecs
 
 Pass = Callable[[Model, Request], Model]
 
@@ -34,7 +37,7 @@ def place(
     device: str | Device,
     fallback: str | Iterable[str] = (),
     *,
-    inputs: Inputs | None = None,
+    inputs: InputSpecs | None = None,
     outputs: Sequence[str] = (),
     minimize_copies: bool = False,
     specs: BlobSpecs | None = None,
@@ -46,17 +49,21 @@ def place(
     the init net fills them, and `outputs` declares more outputs. `minimize_copies` weighs tensors by `specs`, for which
     `devplace.export.blob_specs` serves. `passes` replaces the usual ones, by name or as functions.
     """
+    require_model(model)
     target = Device.parse(device)
     target.to_option()  # Raises for a device that a Caffe2 net cannot name.
-    request = Request(target, (fallback,) if isinstance(fallback, str) else tuple(fallback), inputs or {}, specs)
+    if not (specs is None or callable(specs)):
+        raise wrong_type("specs", specs, "a function of a model, such as devplace.export.blob_specs")
+    request = Request(target, as_names("fallback", fallback), as_input_specs(inputs), specs)
+    outputs = as_names("outputs", outputs)
     if passes is None:
         passes = [step for step in _ORDER if minimize_copies or step is not mincut.minimize_copies]
     elif minimize_copies:
         raise UsageError("minimize_copies has no effect when the passes are given. List it among them.")
     if outputs or inputs:
         model = _with_boundary(model, request, outputs)
-    for step in passes:
-        model = (PASSES.resolve(step) if isinstance(step, str) else step)(model, request)
+    for step in [passes] if isinstance(passes, str) or callable(passes) else passes:
+        model = (step if callable(step) else PASSES.resolve(step))(model, request)
     return model
 
 

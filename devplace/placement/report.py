@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from devplace.devices import CPU, Device
 from devplace.net import Model, Net, Op
 from devplace.net.fills import fill_spec, is_fill
+from devplace.net.model import require_model
 from devplace.net.versions import Dataflow, Version
 from devplace.placement.boundary import host_inputs, host_outputs
 from devplace.placement.kernels import COPY_OPS
@@ -81,6 +82,7 @@ class Explanation:
 
 def explain(placed: Model, specs: Mapping[Version, TensorSpec] | None = None) -> Explanation:
     """Describe a placed model. `specs`, from `devplace.export.blob_specs(placed)`, gives the copies their sizes."""
+    require_model(placed, "placed")
     placed = with_explicit_options(placed)
     inputs = host_inputs(placed, Request(CPU))
     twins = twins_of(placed.net)

@@ -3,14 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from numpy.typing import DTypeLike
-
 from devplace.devices import Device
 from devplace.net import Model
 from devplace.net.versions import Version
-from devplace.tensors import Dim, TensorSpec
+from devplace.tensors import InputSpecs, TensorSpec
 
-Inputs = Mapping[str, tuple[DTypeLike | None, Sequence[Dim] | None]]
 BlobSpecs = Callable[[Model], Mapping[Version, TensorSpec]]
 
 
@@ -19,7 +16,7 @@ class Request:
     device: Device
     fallback: Sequence[str] = ()
     """Entries for `devplace.devices.FallbackList`."""
-    inputs: Inputs = field(default_factory=dict)
+    inputs: InputSpecs = field(default_factory=dict)
     """Blobs that the caller feeds even if the init net fills them, as `to_onnx` takes them."""
     specs: BlobSpecs | None = None
     """Gives the types and shapes of a model's blobs, for the passes that weigh sizes."""

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from devplace.devices import CPU, Device
 from devplace.net import Model, Net, Op
+from devplace.net.model import require_model
 from devplace.net.versions import nested_net
 from devplace.placement.kernels import find_kernels
 
@@ -18,6 +19,7 @@ def misplaced(model: Model, *, host_boundary: bool = False) -> list[str]:
     An input is taken to be fed where it is first read. With `host_boundary`, inputs are fed on the host, and the
     declared outputs must end there.
     """
+    require_model(model)
     walk = _Walk(host_boundary)
     places: _Places = ChainMap()
     walk.net(model.init, places)

@@ -7,9 +7,11 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Generic, TypeVar, overload
 
 from devplace import tracing
+from devplace.arguments import require, wrong_type
 from devplace.devices.forks import after_fork
 from devplace.devices.futures import AwaitableFuture
 from devplace.errors import UsageError
@@ -75,6 +77,10 @@ class Batcher(Generic[Item, Result]):
         key: Callable[[Item], Hashable] = same_shape,
         size: Callable[[Item], int] | None = None,
     ) -> None:
+        if not callable(function):
+            raise wrong_type("the function", function, "one that takes a list of items, and the limits by keyword")
+        for name, limit in (("max_batch", max_batch), ("max_delay", max_delay), ("max_pending", max_pending)):
+            require(name, limit, Real, "a number")
         if max_batch < 1 or max_pending < 1 or not 0 <= max_delay < threading.TIMEOUT_MAX:
             raise UsageError(
                 f"cannot batch with max_batch={max_batch}, max_pending={max_pending} and max_delay={max_delay}. "

@@ -1,11 +1,11 @@
 """`Executor`: the way to call a model from Python."""
 
 import concurrent.futures
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
+from devplace.arguments import as_input_specs, as_names, as_paths, require
 from devplace.devices import CPU, Device, Stream, current_stream
 from devplace.devices.forks import after_fork
 from devplace.devices.futures import AwaitableFuture
@@ -64,10 +64,13 @@ class Executor:
         self.device = providers.require(chosen_device(device) or CPU)
         self._batcher = batching.Batcher(_answer, max_batch=max_batch, max_delay=max_delay, max_pending=max_pending)
         self._max_batch = max_batch
+        require("cache", cache, ExecutorCache | bool | None, "True, False or an ExecutorCache")
+        require("disk_cache", disk_cache, DiskCache | bool | None, "True, False or a DiskCache(folder)")
         memory = SHARED_CACHE if cache is True else cache or None
         disk = (DiskCache() if is_enabled() else None) if disk_cache is True else disk_cache or None
-        self._loader = Loader(source_of(model, init), _texts(fallback), memory, disk)
-        conversion = Conversion(dict(inputs or {}), _texts(outputs or ()), int8, _texts(rules))
+        self._loader = Loader(source_of(model, init), as_names("fallback", fallback), memory, disk)
+        rule_files = tuple(map(str, as_paths("rules", rules)))
+        conversion = Conversion(as_input_specs(inputs), as_names("outputs", outputs), int8, rule_files)
         self._variants: Variants | None = Variants(
             self._loader, conversion, SessionSettings(self.device, threads, spin)
         )
@@ -101,6 +104,8 @@ class Executor:
         DeviceTensors with `keep_on_device`.
         """
         variants, stream = self.variants, current_stream()
+        if out is not None:
+            _require_buffers(out)
         if stream is not None:
             return stream.call(_run, variants, stream, inputs, out, keep_on_device)
         return _run(variants, None, inputs, out, keep_on_device)
@@ -114,6 +119,8 @@ class Executor:
         is queued on the stream instead, and its inputs are read when its turn comes.
         """
         variants, stream = self.variants, current_stream()
+        if out is not None:
+            _require_buffers(out)
         if stream is not None:
             given = dict(inputs) if isinstance(inputs, Mapping) else inputs
             future = stream.submit(_run, variants, stream, given, out, keep_on_device)
@@ -163,6 +170,11 @@ class Executor:
         return variants
 
 
+def _require_buffers(out: object) -> None:
+    if type(out) is not dict:
+        require("out", out, Mapping, "the buffers by the names of their outputs, in a dict")
+
+
 def _run(
     variants: Variants, stream: Stream | None, inputs: Mapping[str, Any], out: Mapping[str, Tensor] | None, keep: bool
 ) -> Results:
@@ -177,7 +189,3 @@ def _answer(calls: list[_Call]) -> list[Results]:
         return [program.run(workspace, feeds, out, keep_on_device)]
     _, workspaces, all_feeds, _, _ = zip(*calls, strict=True)
     return program.run_joined(all_feeds, [workspace.rows for workspace in workspaces])
-
-
-def _texts(given: Iterable[object]) -> tuple[str, ...]:
-    return tuple(map(str, [given] if isinstance(given, str | os.PathLike) else given))

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from devplace.data import conform
+from devplace.data.conforming import conform
 from devplace.devices import CPU
 from devplace.errors import DataError, RunError, suggestion
 from devplace.runtime.bindings import Binding

@@ -8,16 +8,18 @@ import warnings
 import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
+from devplace.arguments import require
 from devplace.devices import CPU, Device, backend_of
 from devplace.devices.forks import after_fork
 from devplace.errors import DeviceError, DevplaceError, DevplaceWarning, RunError, UsageError
 from devplace.runtime import profiles, providers
 from devplace.runtime.bindings import Binding
-from devplace.runtime.device_tensors import DeviceTensor, Tensor
+from devplace.runtime.device_tensors import Tensor
 from devplace.runtime.engine import failing_node, ort, plain_message
 from devplace.runtime.plan import Assignment, Plan
 from devplace.tensors import Array
@@ -25,8 +27,6 @@ from devplace.tensors import Array
 if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
-
-__all__ = ["Assignment", "Binding", "DeviceTensor", "Session", "SessionSettings", "Tensor", "open_session"]
 
 # Fusions that run before nodes are given to devices, and so ignore pins; by the operators that each one merges.
 _EARLY_FUSIONS = {
@@ -61,6 +61,7 @@ class SessionSettings:
     """Its working memory on the host comes from one pool of the process. That suits sessions that take turns."""
 
     def __post_init__(self) -> None:
+        require("threads", self.threads, Integral | None, "a whole number")
         if self.threads is not None and self.threads < 1:
             raise UsageError(f"cannot run on {self.threads} threads. Give 1 or more, or leave it out to use each core.")
 

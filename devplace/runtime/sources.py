@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from devplace.arguments import as_path
 from devplace.data import ImageOptions
 from devplace.devices.generators import default_generator
 from devplace.errors import ConversionError, DevplaceWarning, FileError, GraphError, UsageError, suggestion
@@ -82,7 +83,7 @@ class Source(ABC):
 def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> Source:
     onnx_file = None
     if isinstance(model, str | os.PathLike) and (onnx_file := find_onnx_file(Path(model))) is None:
-        return _NetFiles(Path(model), None if init is None else Path(init))
+        return _NetFiles(Path(model), None if init is None else as_path("init", init))
     if init is not None:
         subject = f"{onnx_file} is an ONNX model" if onnx_file else "the model is loaded already"
         raise UsageError(f"{subject}, and has its own weights. Leave the init net out.")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devplace.data import conform
+from devplace.data.conforming import conform
 from devplace.errors import ConversionError, DataError, DevplaceWarning, RunError, suggestion
 from devplace.export import Export
 from devplace.net import Model, Op

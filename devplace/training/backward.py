@@ -13,8 +13,9 @@ from devplace.autodiff import differentiate
 from devplace.devices import CPU
 from devplace.distributed import Strategy
 from devplace.graph import Builder
+from devplace.runtime.device_tensors import Tensor
 from devplace.runtime.providers import default_threads
-from devplace.runtime.sessions import SessionSettings, Tensor
+from devplace.runtime.sessions import SessionSettings
 from devplace.training.loader import Batch
 from devplace.training.packing import Packing
 from devplace.training.programs import Program

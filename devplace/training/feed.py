@@ -1,15 +1,16 @@
 """A dataset, before and after it is fitted to the model."""
 
 import contextlib
+import os
 import zlib
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import numpy as np
 
+from devplace.arguments import wrong_type
 from devplace.data import Dataset, ImageOptions, open_dataset, read_arrays
 from devplace.data.dataset import column_for
-from devplace.errors import DataError, FileError, UsageError
+from devplace.errors import DataError, FileError
 from devplace.files import PathLike
 from devplace.tensors import Array, TensorSpec
 from devplace.training.losses import Classes
@@ -32,12 +33,12 @@ class Samples:
             return
         if isinstance(data, Mapping):
             self.name, self._arrays = "the dataset", data
-        elif isinstance(data, str | Path) or hasattr(data, "__fspath__"):
+        elif isinstance(data, str | os.PathLike):
             self.name = str(data)
             with contextlib.suppress(FileError):  # It is of another kind, or `open_dataset` says what is wrong.
                 self._arrays = read_arrays(data)
         else:
-            raise UsageError(f"a {type(data).__name__} is not a dataset. Give a path, or arrays by name.")
+            raise wrong_type("a dataset", data, "a path, or arrays by name")
         self.columns = _UNNAMED_COLUMNS if self._arrays is None else tuple(self._arrays)
         if self._arrays is None:
             self._images = complete(images)

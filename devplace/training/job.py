@@ -1,5 +1,6 @@
 """All that a run is asked to do, and what follows from it for each rank."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -96,7 +97,7 @@ def open_source(
     rules: Sequence[PathLike],
     generator: Generator | None,
 ) -> Source:
-    if isinstance(model, str) or hasattr(model, "__fspath__"):
+    if isinstance(model, str | os.PathLike):
         if (path := find_onnx_file(Path(model))) is None:
             return Caffe2Source(load(model, init, seed=generator), rules)
         if init is None:

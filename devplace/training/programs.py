@@ -7,8 +7,9 @@ import numpy as np
 
 from devplace.devices import CPU
 from devplace.errors import DevplaceWarning
+from devplace.runtime.device_tensors import DeviceTensor, Tensor
 from devplace.runtime.preparation import prepare, serialized
-from devplace.runtime.sessions import DeviceTensor, Session, SessionSettings, Tensor
+from devplace.runtime.sessions import Session, SessionSettings
 from devplace.tensors import Array, TensorSpec
 from devplace.training.stages import Stage
 

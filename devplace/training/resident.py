@@ -13,7 +13,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from devplace.devices import Device
 from devplace.distributed import Strategy
 from devplace.graph import Builder
-from devplace.runtime.sessions import Binding, DeviceTensor, open_session
+from devplace.runtime.bindings import Binding
+from devplace.runtime.device_tensors import DeviceTensor
+from devplace.runtime.sessions import open_session
 from devplace.tensors import Array
 from devplace.training.optimizers import Optimizer
 

@@ -1,9 +1,11 @@
 """What a run is asked to do. Checking it imports nothing heavy, so that a wrong call fails before ranks start."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from numbers import Integral, Real
 
+from devplace.arguments import as_names, require, wrong_type
 from devplace.errors import UsageError
 
 SCHEDULES = ("constant", "step", "cosine")
@@ -63,10 +65,17 @@ class Settings:
 
     def __post_init__(self) -> None:
         for name in ("freeze", "fallback"):
-            globs = getattr(self, name)
-            object.__setattr__(self, name, (globs,) if isinstance(globs, str) else tuple(globs))
+            object.__setattr__(self, name, as_names(name, getattr(self, name)))
         for name in ("decay_at", "betas"):
-            object.__setattr__(self, name, tuple(getattr(self, name)))
+            require(name, getattr(self, name), Iterable, "a list of numbers")
+            object.__setattr__(self, name, tuple(_number(f"an entry of {name}", x) for x in getattr(self, name)))
+        require("strategy_options", self.strategy_options, Mapping, "a dict, such as {'k': 8}")
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type in (str, str | None):
+                require(each.name, value, str if each.type is str else str | None, "a name")
+            elif each.type in (int, float) or (each.type in (int | None, float | None) and value is not None):
+                object.__setattr__(self, each.name, _number(each.name, value))
         if problem := next(self._problems(), None):
             raise UsageError(problem)
 
@@ -91,6 +100,8 @@ class Settings:
         for name, value in (("momentum", self.momentum), *(("betas", beta) for beta in self.betas)):
             if not 0 <= value < 1:
                 yield f"{option(name)} must be at least 0 and below 1, not {value}."
+        if len(self.betas) != 2:
+            yield f"--betas takes two numbers, not {len(self.betas)}."
         if self.steps and self.epochs:
             yield "--steps and --epochs exclude each other. Give one of them."
         if self.nesterov and not (self.momentum and self.optimizer == "sgd"):
@@ -99,6 +110,13 @@ class Settings:
             yield f"there is no schedule named {self.schedule!r}. Choose one of: {', '.join(SCHEDULES)}."
         if self.decay_at and self.schedule != "step":
             yield "--decay-at needs --schedule step."
+
+
+def _number(name: str, value: object) -> float:
+    """As Python's own, since a checkpoint's JSON cannot hold NumPy's."""
+    if not isinstance(value, Real):
+        raise wrong_type(name, value, "a number")
+    return int(value) if isinstance(value, Integral) else float(value)
 
 
 def option(name: str) -> str:

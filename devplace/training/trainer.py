@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
+from devplace.arguments import as_input_specs, as_path, as_paths, require, wrong_type
 from devplace.devices import Generator
 from devplace.devices.scopes import chosen_device
-from devplace.distributed import Communicator, connect, create_strategy, must_launch, spawn
+from devplace.distributed import Communicator, connect, create_strategy, spawn
+from devplace.distributed.launchers import must_launch
 from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
 from devplace.files import PathLike
 from devplace.garbage import rare_collections
@@ -54,7 +56,8 @@ class Trainer:
         # The text is kept as it was written, since `cuda` and `cuda:0` differ for ranks.
         self.settings = Settings(**{**settings, "device": device and str(given or device)})
         self.model, self.data, self.eval_data = model, data, eval_data
-        self.init, self.inputs, self.rules, self.images = init, inputs, rules, images
+        self.init, self.inputs, self.rules, self.images = init, as_input_specs(inputs), as_paths("rules", rules), images
+        require("generator", generator, Generator | None, "a devplace.Generator, or a number as `seed`")
         if generator is not None and self.settings.seed is not None:
             raise UsageError("a generator and a seed exclude each other. Give one of them.")
         self.generator = generator if self.settings.seed is None else Generator(self.settings.seed)
@@ -74,16 +77,17 @@ class Trainer:
         Under mpiexec or srun, every rank calls this. Otherwise `ranks` starts so many processes. Rank 0 calls
         `progress` a few times a second.
         """
-        if ranks and must_launch(ranks):
-            return spawn(ranks, self._fit, Path(folder), resume, overwrite, progress)
-        return self._fit(Path(folder), resume, overwrite, progress)
+        if not (progress is None or callable(progress)):
+            raise wrong_type("progress", progress, "a function that takes a Progress, such as print")
+        arguments = as_path("folder", folder), resume, overwrite, progress
+        return spawn(ranks or 1, self._fit, *arguments) if must_launch(ranks) else self._fit(*arguments)
 
     def plan(self, ranks: int | None = None) -> dict[str, Any]:
         """What `fit` would do, as plain data: devices, shares, weights, buckets and bytes. It needs no device."""
         from devplace.training.plan import describe
 
         with self._as_rank() as communicator:
-            hosts = (ranks,) if ranks and must_launch(ranks) else communicator.hosts
+            hosts = (ranks or 1,) if must_launch(ranks) else communicator.hosts
             return describe(self._job(sum(hosts)), hosts, communicator)
 
     def _fit(
@@ -112,8 +116,9 @@ class Trainer:
         from devplace.training.job import Job, open_source
         from devplace.training.task import Task
 
+        require("images", self.images, ImageOptions | None, "a devplace.data.ImageOptions")
         source, images = open_source(self.model, self.init, self.rules, self.generator), self.images or ImageOptions()
-        task = Task(source, Samples(self.data, images, source.image_options), self.settings, self.inputs or {}, ranks)
+        task = Task(source, Samples(self.data, images, source.image_options), self.settings, self.inputs, ranks)
         held_out = None if self.eval_data is None else Samples(self.eval_data, images, source.image_options)
         return Job(task, None if held_out is None else task.held_out(held_out), self.settings, self.generator)
 

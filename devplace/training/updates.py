@@ -7,7 +7,7 @@ import numpy as np
 from devplace import distributed
 from devplace.devices import Device
 from devplace.distributed.strategy import BLOCK
-from devplace.runtime.sessions import Tensor
+from devplace.runtime.device_tensors import Tensor
 from devplace.training.optimizers import Optimizer
 from devplace.training.resident import ResidentParameters
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from devplace.data import conform
+from devplace.data.conforming import conform
 from devplace.errors import DataError
 from devplace.tensors import TensorSpec
 from tests.support.formats import assert_same

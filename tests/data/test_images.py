@@ -77,6 +77,14 @@ def test_a_folder_for_each_class(classes):
     assert batch["data"][:, 0, 0, 0].tolist() == [2, 0, 1]
 
 
+def test_linked_folders_are_read_and_a_loop_is_not(classes, tmp_path_factory):
+    more = saved(tmp_path_factory.mktemp("more") / "puppy.png").parent
+    (classes / "dog" / "more").symlink_to(more)
+    (more / "back").symlink_to(classes)
+    assert open_dataset(classes).select(["label"]).take(range(4))["label"].tolist() == [0, 0, 1, 2]
+    assert len(open_dataset(classes)) == 4
+
+
 def test_an_unreadable_image_is_named_and_labels_alone_decode_nothing(classes):
     written(classes / "dog" / "cut.png", saved(classes / "dog" / "cut.png").read_bytes()[:60])
     dataset = open_dataset(classes)

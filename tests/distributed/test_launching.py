@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from devplace.distributed import connect, launch, must_launch, spawn
-from devplace.distributed.launchers import HYDRA, OPEN_MPI, Launcher, find_launcher, library_candidates
+from devplace.distributed import connect, launch, spawn
+from devplace.distributed.launchers import HYDRA, OPEN_MPI, Launcher, find_launcher, library_candidates, must_launch
 from devplace.errors import TrainingError, UsageError
 from tests.support.mpi import PYTHON, Job, run_ranks, under_mpiexec
 from tests.support.requirements import unavailable

@@ -11,7 +11,8 @@ from devplace.devices import BACKENDS, Backend, Device
 from devplace.errors import DataError, DeviceError, DevplaceWarning, RunError
 from devplace.graph import files, metadata
 from devplace.runtime import preparation
-from devplace.runtime.sessions import DeviceTensor, open_session
+from devplace.runtime.device_tensors import DeviceTensor
+from devplace.runtime.sessions import open_session
 from tests.support.onnx_models import conv_net, dense, normal, parse
 from tests.support.webgpu import use_webgpu
 
