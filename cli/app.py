@@ -11,7 +11,7 @@ import typer
 import devplace
 from devplace.errors import DevplaceError, UsageError
 
-from .console import fail, warn
+from .console import discard, fail, open_closed_streams, warn, write_progress
 
 # Each is a module with a `command`: a function, or a Typer for a group.
 COMMANDS = ("convert", "place", "edit", "diff", "train", "run", "inspect", "ops", "devices", "cache")
@@ -49,23 +49,42 @@ def build_app(first_argument: str = "") -> typer.Typer:
     return app
 
 
+def _flush() -> None:
+    """At exit, Python would report a failure with a traceback."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        discard(sys.stdout)
+        raise
+    finally:
+        write_progress("")
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Exits with 0, with 1 for a failure or with 2 for a wrong call."""
     if arguments is None:
         arguments = sys.argv[1:]
+        open_closed_streams()
         # ONNX Runtime does the arithmetic. NumPy's threads would only spin while this process, or its ranks, start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: warn(str(message))
-            build_app(*arguments[:1])(arguments, prog_name="devplace", obj=arguments)
+            try:
+                build_app(*arguments[:1])(arguments, prog_name="devplace", obj=arguments)
+            finally:
+                _flush()
     except DevplaceError as error:
         if os.environ.get("DEVPLACE_TRACEBACK"):
             raise
         fail(str(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except BrokenPipeError:
+        sys.exit(1)  # The reader has seen enough, as with `| head`.
     except OSError as error:
-        fail(f"cannot use {error.filename or 'a file or pipe'}: {error.strerror or error}. Check paths and free space.")
+        from devplace.files import remedy_for
+
+        fail(f"cannot use {error.filename or 'a file or pipe'}: {error.strerror or error}. {remedy_for(error)}")
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

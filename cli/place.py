@@ -64,7 +64,7 @@ def command(
         raise UsageError(f"--draw writes SVG, so name the file {picture.stem}.svg.")
     model = load(net, init)
     nets = [out / f"{name}_net.{'pbtxt' if text else 'pb'}" for name in ("predict", "init")] if out else []
-    refuse_overwriting([*nets, picture], model.files)
+    refuse_overwriting([*nets, picture, out and out / "value_info.json"], [*model.files, *(rules or ())])
     specs = _specs_finder(fed, rules or [])
     placed = place(
         model, target, fallback or (), inputs=fed, outputs=outputs or (), minimize_copies=minimize_copies, specs=specs

@@ -30,8 +30,10 @@ def profiled(path: Path | None, communicator: "Communicator") -> Iterator[list[d
         yield totals
         return
     from devplace import tracing
-    from devplace.files import atomic_write
+    from devplace.files import atomic_write, scratch_beside
 
+    if communicator.rank == 0:
+        scratch_beside(path).close()  # A place that cannot be written fails now, and not after hours of work.
     with tracing.record(communicator.rank) as trace:
         yield totals
     others = communicator.allgather(trace.events if communicator.rank else [])

@@ -1,14 +1,12 @@
 """What `devplace train` prints: its progress, its plan and its result."""
 
 import dataclasses
-import os
-import sys
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .console import format_bytes, note, say, say_json, say_table
+from .console import can_draw, format_bytes, note, say, say_json, say_table, write_progress
 from .profiling import say_totals
 
 if TYPE_CHECKING:
@@ -22,9 +20,7 @@ class ProgressDisplay:
     """A bar on a terminal. Elsewhere, as in a job's log, a line every few seconds."""
 
     def __init__(self) -> None:
-        # Ranks that `--ranks` starts write to a pipe that ends at the terminal.
-        is_terminal = sys.stderr.isatty() or os.environ.get("TTY_COMPATIBLE") == "1"
-        self._is_live = is_terminal and os.environ.get("TERM") != "dumb"
+        self._is_live = can_draw()
         self._drawn = False
         self._due = 0.0
 
@@ -33,7 +29,7 @@ class ProgressDisplay:
 
     def __exit__(self, *_: object) -> None:
         if self._drawn:
-            print(file=sys.stderr, flush=True)
+            write_progress("\n")
 
     def show(self, progress: "Progress") -> None:
         status = (
@@ -59,7 +55,7 @@ class ProgressDisplay:
         line = f"[{'#' * done}{'.' * (cells - done)}] {status}"[:width]
         above = f"\r{held_out.ljust(width)}\n" if held_out else ""
         # The cursor waits at the start, so that a rank's last words overwrite the bar and do not trail it.
-        print(f"{above}\r{line.ljust(width)}\r", end="", file=sys.stderr, flush=True)
+        write_progress(f"{above}\r{line.ljust(width)}\r")
         self._drawn = True
 
 

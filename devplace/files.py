@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import errno
 import mmap
 import os
 import stat
@@ -117,8 +118,7 @@ class Outputs:
         """A binary file that will become `path`. `durable` also waits for the disk, to survive a power cut."""
         target = Path(os.path.realpath(path))
         with writing_to(target):
-            if target.exists() and not target.is_file():
-                raise FileError(f"cannot write {path}: it is a folder or a device. Give the name of a file.")
+            _require_file_name(Path(path))
             for folder in reversed([folder for folder in target.parents if not folder.exists()]):
                 folder.mkdir(exist_ok=True)
                 self._made_folders.append(folder)
@@ -143,6 +143,24 @@ def writing_to(target: PathLike) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FileError(
-            f"cannot write {target}: {error.strerror or error}. Free some space or choose another place."
-        ) from error
+        raise FileError(f"cannot write {target}: {error.strerror or error}. {remedy_for(error)}") from error
+
+
+def remedy_for(error: OSError) -> str:
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return "Free some space or choose another place."
+    return "Check the path and its permissions."
+
+
+def scratch_beside(path: Path) -> IO[bytes]:
+    """A nameless file where `path` will be written. Opening one shows early that the place can be written."""
+    import tempfile
+
+    with writing_to(path):
+        _require_file_name(path)
+        return tempfile.TemporaryFile(dir=next(folder for folder in path.absolute().parents if folder.exists()))
+
+
+def _require_file_name(path: Path) -> None:
+    if path.exists() and not path.is_file():
+        raise FileError(f"cannot write {path}: it is a folder, a pipe or a device. Give the name of a file.")

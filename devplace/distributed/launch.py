@@ -16,7 +16,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import IO, TypeVar, cast
 
 from devplace.distributed.communicator import name_ranks, usable_cores
 from devplace.distributed.launchers import connect, find_launcher
@@ -112,17 +112,22 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
         command,
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         env=_environment(ranks, folder),
         start_new_session=True,
         preexec_fn=_die_with_parent(),
     )
+    progress = threading.Thread(target=_relay_progress, args=(job.stderr,), daemon=True)
     with job, _forwarding_signals(job) as received:
+        progress.start()
         try:
             endings = _relay(job.stdout or ())
         except BaseException:
             job.kill()
             raise
-        job.wait()
+        finally:
+            job.wait()
+            progress.join()
     if (folder / "failure").exists():
         message, status = json.loads((folder / "failure").read_text())
         raise (UsageError if status == 2 else TrainingError)(message)
@@ -178,6 +183,14 @@ def _relay(lines: Iterable[bytes]) -> list[int]:
     return endings
 
 
+def _relay_progress(pipe: IO[bytes]) -> None:
+    """Pass on the ranks' standard error. Writing to it itself, mpiexec would end the job when nobody reads it."""
+    while chunk := os.read(pipe.fileno(), 1 << 16):
+        with contextlib.suppress(OSError):
+            while chunk:
+                chunk = chunk[os.write(2, chunk) :]
+
+
 @contextlib.contextmanager
 def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[list[int]]:
     received: list[int] = []
@@ -210,7 +223,7 @@ def _environment(ranks: int, folder: Path) -> dict[str, str]:
         "MPIR_CVAR_ENABLE_HEAVY_YIELD": str(int(ranks > len(usable_cores()))),
     }
     with contextlib.suppress(OSError):
-        # The ranks write to pipes that end at this terminal, and rich draws a live bar if it is told so.
+        # The ranks write to pipes that end at this terminal, so they must be told that they can draw on it.
         defaults |= {"COLUMNS": str(os.get_terminal_size(2).columns or 80), "TTY_COMPATIBLE": "1"}
     return {**defaults, **os.environ, _FOLDER: str(folder)}
 

@@ -90,7 +90,8 @@ class DiskCache:
         """A folder to fill and then `store`; None where the cache cannot be written."""
         folder = self._scratch_name()
         try:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, UnicodeError):
+                str(folder).encode()  # ONNX Runtime takes paths only in UTF-8.
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)
                 folder.mkdir()
             yield folder if os.path.isdir(folder) else None  # noqa: PTH112 (Path.is_dir raises without permission)

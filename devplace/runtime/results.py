@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import tempfile
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +10,8 @@ from typing import IO
 import numpy as np
 
 from devplace import tracing
-from devplace.errors import DataError, FileError
-from devplace.files import atomic_write, writing_to
+from devplace.errors import DataError
+from devplace.files import atomic_write, scratch_beside, writing_to
 from devplace.tensors import Array, TensorSpec
 
 
@@ -57,11 +56,7 @@ class Results:
         self._spools = contextlib.ExitStack()
 
     def __enter__(self) -> "Results":
-        if self._path is not None:
-            # Now, and not after hours of work.
-            if self._path.is_dir():
-                raise FileError(f"cannot write {self._path}: it is a folder. Give the name of an .npz file.")
-            self._spool()
+        self._spool()  # A place that cannot be written fails now, and not after hours of work.
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -105,9 +100,5 @@ class Results:
                     shutil.copyfileobj(column.spool, member, 1 << 20)
 
     def _spool(self) -> IO[bytes] | None:
-        if self._path is None:
-            return None
-        with writing_to(self._path):
-            # Beside the result, as the temporary folder is often small or kept in memory.
-            folder = next(folder for folder in self._path.absolute().parents if folder.exists())
-            return self._spools.enter_context(tempfile.TemporaryFile(dir=folder))
+        # Beside the result, as the temporary folder is often small or kept in memory.
+        return None if self._path is None else self._spools.enter_context(scratch_beside(self._path))
