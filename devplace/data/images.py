@@ -2,7 +2,6 @@
 
 import io
 import math
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
@@ -82,12 +81,13 @@ def decode_image(content: bytes) -> "Image":
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
-        with warnings.catch_warnings(action="ignore"):  # About odd metadata, and sizes that are still allowed.
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_FORMATS))
-            assert image is not None
-            if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, where it should scale them.
-                return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-            return image if image.mode in ("RGB", "L") else image.convert("RGB")
+        # Pillow's warnings pass: this runs on reading threads, and a filter would silence the whole process.
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_FORMATS))
+        assert image is not None
+        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, where it should scale them.
+            return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+        image.info.pop("transparency", None)  # Or Pillow warns that RGB loses it.
+        return image if image.mode in ("RGB", "L") else image.convert("RGB")
     except UnidentifiedImageError:
         raise ValueError("it is not an image in a known format") from None
     except Exception as error:  # Each of Pillow's decoders fails in its own way.

@@ -1,3 +1,6 @@
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 from devplace.cli.data_options import image_options
@@ -83,6 +86,13 @@ def test_linked_folders_are_read_and_a_loop_is_not(classes, tmp_path_factory):
     (more / "back").symlink_to(classes)
     assert open_dataset(classes).select(["label"]).take(range(4))["label"].tolist() == [0, 0, 1, 2]
     assert len(open_dataset(classes)) == 4
+
+
+def test_reading_on_threads_silences_no_warning(classes):
+    dataset, filters = open_dataset(classes), list(warnings.filters)
+    with ThreadPoolExecutor(8) as pool:
+        seen = list(pool.map(lambda _: (dataset.take([0, 1, 2]), list(warnings.filters))[1], range(200)))
+    assert all(each == filters for each in seen)
 
 
 def test_an_unreadable_image_is_named_and_labels_alone_decode_nothing(classes):
