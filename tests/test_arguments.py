@@ -20,6 +20,7 @@ IMAGES = {"data": np.zeros((2, 1, 8, 8), np.float32)}
     "call",
     [
         Editor,
+        devplace.to_onnx,
         lambda model: devplace.place(model, "cuda:0"),
         placement.explain,
         placement.misplaced,
@@ -44,6 +45,9 @@ def test_a_path_in_place_of_a_model_points_to_load(call):
         ("path", lambda: devplace.load(b"\x0a\x00")),
         ("init", lambda: devplace.load(PATH, IMAGES)),
         ("folder", lambda: MODEL.save(None)),
+        ("inputs", lambda: devplace.to_onnx(MODEL, ["data"])),
+        ("outputs", lambda: devplace.to_onnx(MODEL, outputs=[0])),
+        ("rules", lambda: devplace.to_onnx(MODEL, rules=[{}])),
         ("fallback", lambda: devplace.place(MODEL, "cuda:0", [1])),
         ("inputs", lambda: devplace.place(MODEL, "cuda:0", inputs=["data"])),
         ("specs", lambda: devplace.place(MODEL, "cuda:0", specs={})),

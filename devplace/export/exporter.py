@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
+from devplace.arguments import as_input_specs, as_names, as_paths
 from devplace.devices import Device
 from devplace.errors import ConversionError, DevplaceWarning, GraphError, NetError, UsageError
 from devplace.export.context import Absent, Blob, Options, Quantized, Workspace
@@ -18,6 +19,7 @@ from devplace.garbage import rare_collections
 from devplace.graph import Builder, Value, files
 from devplace.graph.peepholes import sink_transposes
 from devplace.net import Model, fills
+from devplace.net.model import require_model
 from devplace.net.versions import Dataflow, Version
 from devplace.tensors import InputSpecs, TensorSpec
 
@@ -72,6 +74,8 @@ def export(
     `rules` are rule files. With `training`, each float weight stays an initializer with its blob's name and layout,
     and SpatialBN and Dropout become one inference-mode node each.
     """
+    require_model(model)
+    inputs, outputs, rules = as_input_specs(inputs), as_names("outputs", outputs), as_paths("rules", rules)
     if int8 not in INT8_MODES:
         raise UsageError(f"there is no int8 mode {int8!r}. Choose one of: {', '.join(INT8_MODES)}.")
     plan = make_plan(model, inputs, outputs)
@@ -102,7 +106,8 @@ def blob_specs(
     model: Model, inputs: InputSpecs | None = None, *, rules: Iterable[PathLike] = ()
 ) -> dict[Version, TensorSpec]:
     """The type and shape of each version of each blob of the net, as far as they can be found."""
-    plan = make_plan(model, inputs, whole_net=True)
+    require_model(model)
+    plan = make_plan(model, as_input_specs(inputs), whole_net=True)
     g = Builder()
     converter = Converter(g, Options(), read_tables(rules), pins=False)
     with warnings.catch_warnings():
