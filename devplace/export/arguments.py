@@ -7,6 +7,7 @@ from importlib import resources
 from devplace.errors import suggestion
 from devplace.export.context import OpContext
 from devplace.export.rules import Rule
+from devplace.placement.kernels import kernels_of
 
 # Caffe2's Python helpers put these on operators of every type. They tune kernels or steer the backward pass.
 _WITHOUT_EFFECT = frozenset(
@@ -31,6 +32,18 @@ _WITHOUT_EFFECT = frozenset(
     }
 )
 _SET_EVERYWHERE = frozenset({"order", "is_test"})
+
+
+def check_engine(op: OpContext) -> None:
+    """Some engines quantise or round, also for float operators. Caffe2 passes over one that lacks the operator."""
+    for engine in op.source.engine.split(","):
+        if engine.startswith(("DNNLOWP", "FAKE_")) and (
+            op.type.startswith("Int8") or engine in kernels_of("cpu").engines.get(op.type, ())
+        ):
+            raise op.error(
+                f"its engine, {engine}, has other arithmetic than the default one, and is not supported. "
+                "Convert the float net that it was made from."
+            )
 
 
 def check_unread(op: OpContext, rule: Rule) -> None:

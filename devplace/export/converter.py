@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from devplace.devices import Device, DeviceOption
 from devplace.errors import ConversionError, DevplaceError, GraphError, suggestion
-from devplace.export.arguments import check_unread
+from devplace.export.arguments import check_engine, check_unread
 from devplace.export.context import Absent, Blob, OpContext, Options, Quantized, Workspace
 from devplace.export.rules import RULES, Rule, find_rule
 from devplace.graph import Builder, Value, metadata
@@ -67,6 +67,7 @@ class Converter:
         run = functools.partial(self.run, device=device)
         context = OpContext(op, rule.alias_of or op.type, self._g, self._options, workspace, wanted, run)
         try:
+            check_engine(context)
             inputs = [] if rule.nested else [read_blob(context, blob) for blob in op.inputs]
             with self._g.annotated(self._annotations(op, device)):
                 results = rule.apply(context, inputs)

@@ -1,9 +1,11 @@
 """What a recording of Caffe2 cannot show: random fills, refusals, large tables, and results it leaves undefined."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
-from devplace import Op, to_onnx
+from devplace import Net, Op, to_onnx
 from devplace.errors import ConversionError
 from tests.support.small_models import model_of
 from tests.support.stock_onnxruntime import run_stock
@@ -59,6 +61,21 @@ def test_a_vector_of_zeros_is_not_normalised():
     np.testing.assert_array_equal(y, [[0, 0], [0.25, -0.75]])
 
 
+def test_an_engine_that_lacks_the_operator_is_passed_over():
+    y = run(replace(Op.make("Abs", "x", "y"), engine="DNNLOWP"), x=np.float32([-0.3, 2]))
+    np.testing.assert_array_equal(y, np.float32([0.3, 2]))
+
+
+def test_a_negated_gradient_changes_no_value():
+    x = np.float32([-np.inf, -3e38, 1e-40, 0.1, 3e38, np.inf, np.nan])
+    np.testing.assert_array_equal(run(Op.make("NegateGradient", "x", "y"), x=x), x)
+
+
+def counted_loop(op, gives):
+    body = Net((op,), external_inputs=("i", "go", "s"), external_outputs=tuple(gives))
+    return Op.make("ONNXWhile", ["x"] * 3, ["y", "rows"][: len(gives) - 1], body=body, has_trip_count=1)
+
+
 @pytest.mark.parametrize(
     ("op", "dtype", "reason"),
     [
@@ -72,6 +89,12 @@ def test_a_vector_of_zeros_is_not_normalised():
         (Op.make("Mod", "x", "y", divisor=0), "int32", "its divisor is 0"),
         (Op.make("IndexHash", "x", "y", modulo=2**31), "int32", "must be positive and fit int32"),
         (Op.make("IsMemberOf", "x", "y", value=[1], dtype=10), "int32", "of its 'dtype'"),
+        (Op.make("ATen", "x", "y", operator="cumsum"), "float32", "calls PyTorch's 'cumsum'"),
+        (replace(Op.make("FC", ["x"] * 3, "y"), engine="FAKE_FP16"), "float32", "its engine, FAKE_FP16"),
+        (replace(Op.make("Tanh", "x", "y"), engine="CUDNN,DNNLOWP"), "float32", "its engine, DNNLOWP"),
+        (replace(Op.make("Conv", ["x"] * 2, "y", kernel=2, dilation=2, pad=1), engine="NNPACK"), "float32", "dilate"),
+        (counted_loop(Op.make("Tanh", "s", "x"), gives=["go", "x"]), "float32", "changes 'x', which lives outside"),
+        (counted_loop(Op.make("Tanh", "s", "t"), gives=["go", "t", "t"]), "float32", "one row in each turn"),
     ],
 )
 def test_what_cannot_be_right_is_refused_with_the_reason(op, dtype, reason):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import devplace
@@ -9,7 +10,10 @@ from devplace import DevplaceError, DevplaceWarning, Net, Op
 from devplace.editing import new_head, strip_training
 from devplace.export import input_names
 from devplace.placement import misplaced
+from tests.support.recorded_cases import arrays_of, read_cases
+from tests.support.recorded_cases import model_of as recorded_model
 from tests.support.small_models import SAMPLE_NETS, blank, model_of
+from tests.support.stock_onnxruntime import run_stock
 
 FC = Op.make("FC", ["x", "w", "b"], "y")
 
@@ -135,3 +139,17 @@ def test_the_name_of_an_unset_mask_can_be_reused_for_the_result():
     model = model_of(*ops, outputs=["shared"], w=(4, 3), b=(4,))
     assert outputs_of(model) == ["shared"]
     assert misplaced(devplace.place(model, "cuda:0"), host_boundary=True) == []
+
+
+def test_what_follows_a_negated_gradient_is_no_backward_pass():
+    model = model_of(FC, Op.make("NegateGradient", "y", "h"), Op.make("Relu", "h", "z"), w=(4, 3), b=(4,))
+    assert outputs_of(model) == outputs_of(strip_training(model)) == ["z"]
+
+
+def test_a_recurrent_state_with_a_free_number_of_rows_is_checked_when_it_runs():
+    case = next(case for case in read_cases() if case["name"].startswith("RecurrentNetwork-custom_step"))
+    feeds = arrays_of(case["inputs"])
+    proto = devplace.to_onnx(recorded_model(case), dict.fromkeys(feeds, ("float32", [None] * 3)), ["all"])
+    np.testing.assert_allclose(run_stock(proto, feeds)["all"], arrays_of(case["outputs"])["all"], atol=1e-5)
+    with pytest.raises(Exception, match="Split"):
+        run_stock(proto, {**feeds, "start": feeds["start"].repeat(2, 0)})

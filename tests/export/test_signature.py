@@ -139,3 +139,18 @@ def test_undeclared_outputs_are_the_results_that_nothing_reads():
 def test_mistakes_are_named(weights, arguments, words):
     with pytest.raises(DevplaceError, match=words):
         infer_signature(model_of(CONV, **weights), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("ops", "expected"),
+    [
+        ([Op.make("BatchMatMul", ["x", "m"], "h"), Op.make("FC", ["h", "m", "b"], "y")], {"x": "float32[N, 5]"}),
+        ([Op.make("LengthsToSegmentIds", "lengths", "y")], {"lengths": "int32[N]"}),
+        (
+            [Op.make("ReversePackedSegs", ["x", "lengths"], "h"), Op.make("FC", ["h", "m", "b"], "y", axis=2)],
+            {"x": "float32[T, N, 2]", "lengths": "int32[N]"},
+        ),
+    ],
+)
+def test_products_and_sequence_operators_tell_their_inputs(ops, expected):
+    assert inputs_of(model_of(*ops, m=(5, 2), b=(5,))) == expected

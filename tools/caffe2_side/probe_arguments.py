@@ -62,7 +62,8 @@ def measured(op, candidates):
 def main():
     load_caffe2()
     op_types = [name for name in sorted(core._GetRegisteredOperators()) if "_ENGINE_" not in name]
-    table = {name: documented(name) for name in op_types if "Gradient" not in name or name == "StopGradient"}
+    forward = [name for name in op_types if "Gradient" not in name or name in ("StopGradient", "NegateGradient")]
+    table = {name: documented(name) for name in forward}
     candidates = names_in_headers().union(*table.values())
     with contextlib.redirect_stdout(io.StringIO()):
         for op in recorded_operators():

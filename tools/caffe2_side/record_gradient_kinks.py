@@ -15,7 +15,7 @@ TIED = [[1, 3, 3], [2, 2, 2]]
 IMAGE = [[[[1, 1, 0, 2], [1, 0, 2, 2], [0, 3, 3, 0], [0, 0, 3, 1]]]]
 
 CASES = [
-    *((op_type, [LINE], {}) for op_type in ("Relu", "Abs", "Selu", "Softsign")),
+    *((op_type, [LINE], {}) for op_type in ("Relu", "Abs", "Selu", "Softsign", "NegateGradient")),
     ("LeakyRelu", [LINE], {"alpha": 0.25}),
     ("Elu", [LINE], {"alpha": 0.25}),
     ("ReluN", [LINE], {"n": 6.0}),

@@ -1,7 +1,9 @@
-"""If, While and Do, whose nested nets read and write blobs by name."""
+"""If, While, ONNXWhile and Do, whose nested nets read and write blobs by name."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from devplace.export.context import Absent, Blob, OpContext, Quantized, Workspace
 from devplace.export.converter import read_blob
@@ -66,6 +68,47 @@ def repeat(op: OpContext) -> Workspace:
 
     values = loop(op.g, one_turn, _values(initial), condition=_condition(op, before))
     return _rewrapped(op, names, values, initial, final)
+
+
+@rule(
+    "ONNXWhile",
+    ignores=["disable_scopes", "save_scopes", "__control_inputs"],
+    note="a stacked output takes one row in each turn, and after no turn it keeps its type, where Caffe2 gives int32",
+    nested=True,
+)
+def counted_repeat(
+    op: OpContext, *, has_trip_count: bool = False, has_cond: bool = False, num_loop_carried_deps: int = -1
+) -> Workspace:
+    g, body = op.g, required_net(op, "body")
+    given = op.source.inputs if num_loop_carried_deps == -1 else op.source.inputs[: 2 + num_loop_carried_deps]
+    limit, *initial = _values(_read(op, op.workspace, given))
+    # The condition is carried as the first state, since the body sees it even where it does not end the loop.
+    index_name, *names = body.external_inputs[: len(given)]
+    if not has_trip_count and not has_cond:
+        raise op.error("it never ends. Set has_trip_count or has_cond.")
+    if shared := [name for name in (index_name, *names, *net_effects(body).writes) if name in op.workspace]:
+        raise op.error(f"its body changes {shared[0]!r}, which lives outside it. Rename that blob in the body.")
+
+    def one_turn(index: Value, states: list[Value]) -> tuple[Value | None, list[Value], list[Value]]:
+        inner = {**op.workspace, index_name: index, **dict(zip(names, states, strict=True))}
+        after = dict(op.run(body, inner, [*body.external_outputs, *names]))
+        [flag] = _values(_read(op, after, body.external_outputs[:1]))
+        # Caffe2 copies the states in turn, so a later one sees an earlier one's new value.
+        for name, result in zip(names[1:], body.external_outputs[1 : len(names)], strict=True):
+            after[name] = read_blob(replace(op, workspace=after), result)
+        updated = _read(op, after, names[1:])
+        stacked = _read(op, after, body.external_outputs[len(names) :])
+        if any(isinstance(tensor, Quantized) for tensor in (*updated, *stacked)):
+            raise op.error("it carries an Int8 tensor. Dequantise it inside the body.")
+        if any(rows.shape[:1] != (1,) for rows in _values(stacked)):
+            raise op.error("a stacked output must have one row in each turn. Correct it, or fix sizes with --input.")
+        extras = [rows.squeeze(0) for rows in _values(stacked)]
+        return flag.cast(np.bool_) if has_cond else None, [flag.reshape([1]), *_values(updated)], extras
+
+    start = [initial[0].reshape([1]), *initial[1:]]
+    condition = start[0].cast(np.bool_) if has_cond else None
+    _, *results = loop(g, one_turn, start, count=limit if has_trip_count else None, condition=condition)
+    return dict(zip(op.source.outputs, results, strict=False))
 
 
 def required_net(op: OpContext, name: str) -> Net:

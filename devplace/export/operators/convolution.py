@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from devplace.export.context import OpContext
-from devplace.export.operators.common.layout import channels_first, in_own_order
+from devplace.export.operators.common.layout import channels_first, in_own_order, is_channels_last
 from devplace.export.operators.common.windows import LegacyPad, Window, read_window, resolve_padding, spatial_argument
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
@@ -12,7 +12,23 @@ from devplace.graph import Size, Value
 @rule("Conv", "Conv1D", "Conv2D", "Conv3D", "ConvRelu", ignores=["convolution_transform_strategy", "algo"])
 def convolution(op: OpContext, x: Value, w: Value, b: Value | None = None, *, group: int = 1) -> Value:
     y = convolve(op, channels_first(op, x), channels_first(op, w), b, group)
-    return in_own_order(op, op.g.op("Relu", y) if op.type == "ConvRelu" else y)
+    is_rectified = _has_nnpack_relu(op, x) or op.type == "ConvRelu"
+    return in_own_order(op, op.g.op("Relu", y) if is_rectified else y)
+
+
+def _has_nnpack_relu(op: OpContext, x: Value) -> bool:
+    """Caffe2's mobile optimiser fuses a Relu into the argument `activation`, which only the NNPACK engine reads."""
+    engine = next((name for name in op.source.engine.split(",") if name in ("NNPACK", "EIGEN")), None)
+    if engine != "NNPACK" or op.type != "Conv" or is_channels_last(op):
+        return False
+    window = read_window(op, x)
+    if any(pad >= kernel for pad, kernel in zip(window.pads, window.kernel * 2, strict=True)):
+        return False  # Caffe2 falls back on its default engine.
+    if max(window.dilations) > 1:
+        raise op.error("its engine, NNPACK, cannot dilate, and Caffe2's result is arbitrary. Remove the engine.")
+    if (activation := op.arg("activation", str, "identity")) not in ("identity", "Relu"):
+        raise op.error(f"its activation is {activation!r}. Make it identity or Relu.")
+    return activation == "Relu"
 
 
 @rule("ConvTranspose")

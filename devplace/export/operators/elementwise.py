@@ -34,7 +34,7 @@ def aligned(op: OpContext, a: Value, b: Value) -> Value:
     if op.arg("broadcast", bool, False):
         return aligned_at_axis(op, a, b)
     if op.arg("axis", int, -1) != -1 or op.arg("axis_str", str, ""):
-        raise op.error("it has an axis, but not broadcast=1. Add that argument.")
+        op.warn("its axis is ignored, as Caffe2 ignores it without broadcast=1.")
     return b
 
 
@@ -223,3 +223,12 @@ def first_input(op: OpContext, x: Value, *others: Value) -> Value:
 def stop_gradient(op: OpContext, x: Value) -> Value:
     with op.g.annotated({metadata.STOP_GRADIENT: "1"}):
         return op.g.op("Identity", x)
+
+
+@rule("NegateGradient")
+def negate_gradient(op: OpContext, x: Value) -> Value:
+    if x.dtype.kind != "f":
+        return x
+    # The value is x and the slope is -1, whichever tool goes on to rewrite the graph.
+    fixed = stop_gradient(op, x)
+    return op.g.where(op.g.op("IsInf", fixed), fixed, fixed - (x - fixed))

@@ -43,7 +43,7 @@ def batch_gather(op: OpContext, data: Value, indices: Value, *, match_outer: boo
 
 @rule("RemoveDataBlocks")
 def without_rows(op: OpContext, data: Value, indices: Value) -> Value:
-    return data.gather(places_where(lengths_of(indices, data.dim(0)).equal(0)))
+    return data.gather(places_where(lengths_of(indices.cast(np.int64), data.dim(0)).equal(0)))
 
 
 @rule("Scatter")
@@ -85,6 +85,7 @@ def position_of_extreme(op: OpContext, x: Value, *, axis: int = -1, keepdims: bo
 @rule("TopK")
 def top_k(op: OpContext, x: Value, count: Value | None = None, *, axis: int = -1, k: int = -1) -> Sequence[Value]:
     g, axis = op.g, x.axis(axis)
+    count = count if k == -1 else None  # In Caffe2 the argument wins.
     if count is None and k < 1:
         raise op.error("it needs a positive 'k', or a second input. Correct the net.")
     wanted = g.sizes([k if count is None else count])

@@ -40,7 +40,13 @@ def batch_norm(
     y = (x - per_channel(batch_mean, x, 1)) * per_channel(scale * inverse_deviation, x, 1) + per_channel(bias, x, 1)
     running_mean = mean * momentum + batch_mean * (1 - momentum)
     running_variance = variance * momentum + batch_variance * (count / (count - 1) * (1 - momentum))
-    return in_own_order(op, y), running_mean, running_variance, batch_mean, inverse_deviation
+    statistics = [running_mean, running_variance, batch_mean, inverse_deviation]
+    if not isinstance(batch := x.dim(0), int) or batch == 0:
+        # An empty batch leaves the running statistics alone.
+        is_empty = g.scalar(batch).equal(0)
+        kept = [mean, variance, *[g.constant(0, x.dtype)] * 2]
+        statistics = [g.where(is_empty, old, new) for old, new in zip(kept, statistics, strict=True)]
+    return in_own_order(op, y), *statistics
 
 
 @rule("InstanceNorm")

@@ -43,8 +43,13 @@ def recurrent_network(
         for state, position in zip(recurrent_states, initial_recurrent_state_ids, strict=True)
     }
     # A state starts with some rows, usually one. Each step sees that many, and writes the next.
-    lengths = {state: op.known(rows.dim(0), f"the first size of {state!r}'s start") for state, rows in initial.items()}
     step = net_effects(step_net)
+    for link in links:
+        if link.external in initial and link.internal in step.writes:
+            initial[link.external] = _with_row_count(initial[link.external], link.offset)
+    lengths = {
+        state: op.known(rows.dim(0), f"the first size of the state {state!r}") for state, rows in initial.items()
+    }
     writers = _writing_links(op, links, lengths, step.writes)
     if shared := [blob for blob in step.reads if blob in step.writes and blob not in (link.internal for link in links)]:
         raise op.error(f"its step net changes {shared[0]!r}, which lives outside it. Make that a recurrent state.")
@@ -107,6 +112,13 @@ def _initial_rows(start: Value, batch: Size) -> Value:
     if start.rank == 1:
         return start.expand([1, batch, start.dim(0)])
     return start.unsqueeze(0) if start.rank == 2 else start
+
+
+def _with_row_count(start: Value, count: int) -> Value:
+    """Where the number of rows is free, the run fails unless it is `count`."""
+    if isinstance(start.shape[0], int):
+        return start
+    return start.g.refine(start.g.op("Split", start, [count], axis=0), [count, *start.shape[1:]])
 
 
 def _rows(x: Value, first: Size, count: int) -> Value:

@@ -151,9 +151,19 @@ def _matrix(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expe
     return [Expectation("float32", leading and (*leading, width), is_data=True, any_rank=True, is_size_fixed=True)]
 
 
+@_reads("BatchMatMul")
+def _batched_matrix(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
+    """PyTorch's Linear, where it has no bias or more than two axes."""
+    matrix = weights.get(op.inputs[1], ())
+    if len(matrix) != 2 or op.args.get("trans_a") or result.shape is None or len(result.shape) < 2:
+        return [_FLOATS]
+    width = matrix[1 if op.args.get("trans_b") else 0]
+    return [result._replace(dtype="float32", shape=(*result.shape[:-1], width))]
+
+
 @_reads(
     "Alias AliasWithName Copy CopyCPUToGPU CopyGPUToCPU CopyCPUToIDEEP CopyIDEEPToCPU CopyFromCPUInput "
-    "EnsureCPUOutput NanCheck StopGradient Negative"
+    "EnsureCPUOutput NanCheck StopGradient NegateGradient Negative"
 )
 def _unchanged(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     return [result]
@@ -198,7 +208,7 @@ def _flattened(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[E
     return [result._replace(any_rank=True, shape=result.shape if op.args.get("axis", 1) == 1 else None)]
 
 
-@_reads("Reshape Slice Split Squeeze ExpandDims Tile")
+@_reads("Reshape Slice Split DepthSplit Squeeze ExpandDims Tile")
 def _rearranged(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     return [result._replace(shape=None)]
 
@@ -250,6 +260,17 @@ def _lookup(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expe
 @_reads("LengthsSum LengthsMean LengthsMax")
 def _segments(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     return [result._replace(dtype="float32", shape=result.shape and (None, *result.shape[1:])), _PER_SAMPLE]
+
+
+@_reads("LengthsRangeFill LengthsToOffsets LengthsToRanges LengthsToSegmentIds LengthsToWeights")
+def _lengths(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
+    return [_PER_SAMPLE._replace(is_data=False)]
+
+
+@_reads("SequenceMask ReversePackedSegs")
+def _padded(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
+    has_lengths = op.type == "ReversePackedSegs" or op.args.get("mode") == "sequence"
+    return [result, *[_PER_SAMPLE._replace(is_data=False)] * has_lengths]
 
 
 @_reads("LSTMUnit GRUUnit")

@@ -51,7 +51,7 @@ _LAYERS = {
 
 def is_backward(op: Op) -> bool:
     """Whether `op` computes a gradient, starts a backward pass or updates a parameter."""
-    gradient = op.is_gradient_op or ("Gradient" in op.type and op.type != "StopGradient")
+    gradient = op.is_gradient_op or ("Gradient" in op.type and op.type not in ("StopGradient", "NegateGradient"))
     return gradient or _seeds_gradient(op) or any(fnmatchcase(op.type, pattern) for pattern in _OPTIMIZERS)
 
 

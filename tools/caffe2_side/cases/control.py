@@ -166,3 +166,31 @@ def attention(draw, op_type):
     inputs = {name: draw.floats([rows, batch, columns]) for name, (rows, columns) in sizes.items()}
     inputs.update(source=draw.floats([source_steps, batch, encoded]), lengths=draw.integers([batch], 1, steps))
     return case_of(model, draw, inputs, outputs)
+
+
+@cases("ONNXWhile")
+def counted_while(draw, op_type):
+    """The body reads its index, its condition and an undeclared outer blob, and hands one state on to another."""
+    body = net_of(
+        "body",
+        operator("Cast", "index", "time", to=1),
+        operator("Cast", "running", "gate", to=1),
+        operator("Mul", ["state", "factor"], "scaled"),
+        operator("Add", ["scaled", "time"], "moved"),
+        operator("Add", ["moved", "gate"], "next"),
+        operator("LT", ["index", "last"], "again"),
+        operator("ExpandDims", "next", "row", dims=[0]),
+    )
+    body.external_input.extend(["index", "running", "state", "other", "factor", "last"])
+    body.external_output.extend(["again", "next", draw.pick("state", "moved"), "row"])
+    has_count, has_cond = draw.pick((1, 1), (1, 0), (0, 1))
+    settings = {"has_trip_count": has_count, "has_cond": has_cond, "disable_scopes": draw.flag()}
+    ops = [
+        operator("Tanh", "x", "factor"),
+        operator(op_type, ["count", "go", "x", "x"], ["y", "z", "rows"], body=body, **settings),
+    ]
+    inputs = {"x": draw.floats(draw.shape(1, 2)), "go": draw.array([], bool), "last": draw.integers([], 0, 3, np.int64)}
+    inputs["count"] = draw.integers([], 0, 4, np.int64)
+    has_turns = (inputs["count"] or not has_count) and (inputs["go"] or not has_cond)
+    # With no turn, Caffe2 makes the stacked output int32.
+    return Case(ops, inputs, ["y", "z", "rows"] if has_turns else ["y", "z"])

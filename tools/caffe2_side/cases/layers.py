@@ -24,6 +24,12 @@ def batch_norm(draw, op_type):
     return Case([operator(op_type, list(inputs), outputs, is_test=is_test, order=order, **args)], inputs, outputs)
 
 
+@cases("SpatialBN")
+def empty_training_batch(draw, op_type):
+    case = batch_norm(draw, op_type)
+    return case._replace(inputs={**case.inputs, "x": case.inputs["x"][:0]})
+
+
 @cases("InstanceNorm", "GroupNorm")
 def grouped_norm(draw, op_type):
     group = draw.int(1, 2)
@@ -133,6 +139,12 @@ def bags(draw, op_type):
     table = draw.array([5, *row], draw.pick(np.float32, np.float16))
     indices = draw.integers([lengths.sum()], 0, 4, draw.pick(np.int32, np.int64))
     return single(op_type, [table, *[draw.floats(indices.shape)] * ("Weighted" in op_type), indices, lengths])
+
+
+@cases("LengthsSum", "LengthsMean")
+def bags_of_empty_rows(draw, op_type):
+    lengths = draw.integers([draw.int(1, 4)], 1, 3)
+    return single(op_type, [draw.floats([lengths.sum(), 0, *draw.shape(0, 1)]), lengths])
 
 
 @cases("LSTMUnit", "GRUUnit")

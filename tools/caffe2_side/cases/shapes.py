@@ -127,6 +127,11 @@ def top_k(draw, op_type):
     return single(op_type, [x], outputs, k=k, axis=axis)
 
 
+@cases("TopK")
+def top_k_given_twice(draw, op_type):
+    return single(op_type, [draw.floats([2, 5]), draw.integers([1], 3, 4, np.int64)], 2, k=draw.int(1, 2))
+
+
 @cases("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin", "ReduceL1", "ReduceL2")
 def reduce_axes(draw, op_type):
     x = draw.array(draw.shape(), draw.number_type() if op_type[6:] in ("Sum", "Max", "Min") else np.float32)

@@ -47,6 +47,17 @@ def convolution(draw, op_type):
     return single(op_type, tensors + [draw.floats([outputs])] * draw.flag(), group=group, **args)
 
 
+@cases("Conv")
+def fused_activation(draw, op_type):
+    """Only NNPACK reads the activation, and it declines NHWC and pads as large as the kernel."""
+    order, kernel = draw.pick("NCHW", "NCHW", "NCHW", "NHWC"), draw.pick(1, 3, 3)
+    x, w = draw.floats([draw.int(1, 2), 2, 5, 4]), draw.floats([3, 2, kernel, kernel])
+    args = {"engine": draw.pick(*["NNPACK"] * 5, "CUDNN,NNPACK", "EIGEN,NNPACK"), "order": order, "pad": draw.flag()}
+    tensors = [in_order(order, x), in_order(order, w), draw.floats([3])]
+    case = single(op_type, tensors, kernel=kernel, activation=draw.pick("Relu", "Relu", "Relu", "identity"), **args)
+    return case._replace(rtol=1e-3, atol=1e-3)
+
+
 @cases("ConvTranspose")
 def transposed(draw, op_type):
     kernel, args = window(draw, 2, (1, 2))

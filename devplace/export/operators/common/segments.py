@@ -17,9 +17,12 @@ def segment_ids(lengths: Value, total: Size) -> Value:
 def combine_segments(rows: Value, ids: Value, count: Size, how: str = "add", start: float = 0) -> Value:
     """For each of `count` segments, `start` combined with its rows by `add`, `max`, `min` or `mul`."""
     g = rows.g
+    totals = g.full([count, *rows.dims[1:]], start, rows.dtype)
+    if 0 in rows.shape:
+        return totals
     # ONNX Runtime's ScatterND would need no expanded indices, but its threads race on repeated ones.
     places = ids.with_rank(rows.rank).expand(rows.dims)
-    return g.op("ScatterElements", g.full([count, *rows.dims[1:]], start, rows.dtype), places, rows, reduction=how)
+    return g.op("ScatterElements", totals, places, rows, reduction=how)
 
 
 def reduce_by_lengths(rows: Value, lengths: Value, weights: Value | None = None, *, mean: bool = False) -> Value:

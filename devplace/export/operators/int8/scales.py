@@ -28,7 +28,6 @@ class Target(NamedTuple):
 
     @classmethod
     def of(cls, op: OpContext) -> "Target":
-        _check_engine(op)
         scale, zero_point = op.arg("Y_scale", float, 1.0), op.arg("Y_zero_point", int, 0)
         if not 0 < scale < math.inf or not 0 <= zero_point <= HIGHEST:
             raise op.error(f"its Y_scale must be positive, and its Y_zero_point from 0 to {HIGHEST}. Correct the net.")
@@ -75,7 +74,6 @@ def planar(op: OpContext, x: Quantized) -> Quantized:
 
 def rearranged(op: OpContext, x: Quantized, integers: Value) -> Quantized:
     """The result of an operator that cannot change the scale of `x`."""
-    _check_engine(op)
     stated = np.float32(op.arg("Y_scale", float, x.scale)), op.arg("Y_zero_point", int, x.zero_point)
     if stated != (np.float32(x.scale), x.zero_point):
         raise op.error(
@@ -97,14 +95,5 @@ def quantize(op: OpContext, x: Value) -> Quantized:
 
 @rule("Int8Dequantize", ignores=["Y_scale", "Y_zero_point"])
 def dequantize(op: OpContext, x: Quantized) -> Value:
-    _check_engine(op)
     # No DequantizeLinear in either form: ONNX Runtime aborts when it moves one past a Transpose that an If reads.
     return centred(x) * x.scale
-
-
-def _check_engine(op: OpContext) -> None:
-    if "DNNLOWP" in op.source.engine:
-        raise op.error(
-            f"its engine, {op.source.engine}, has other arithmetic than the default one, and is not supported. "
-            "Convert the float net that it was made from."
-        )
