@@ -6,11 +6,12 @@ addition is fixed by the ranks' layout alone.
 """
 
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
 
+from devplace.devices import CPU, Stream
 from devplace.distributed.communicator import PIECE, Communicator
 from devplace.distributed.compression import allreduce_in_half
 from devplace.distributed.strategy import BLOCK, HEADER
@@ -59,8 +60,8 @@ class Reduction:
 
         self.overlaps = self._across is not None and len(self._buckets) > 1
         if self.overlaps:
-            # MPI moves data only while it is called, so a thread sends while this one computes or updates.
-            self._sender = ThreadPoolExecutor(1, "devplace exchange")
+            # MPI moves data only while it is called, so a stream sends while this one computes or updates.
+            self._sender = Stream(CPU, name="exchange")
             self._senders_of_host = host.split(0)
         self._under_way: list[Future[None]] = []
 

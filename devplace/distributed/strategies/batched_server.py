@@ -5,11 +5,12 @@ import math
 import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
 
+from devplace.devices import CPU, Stream
 from devplace.distributed.communicator import aligned_zeros
 from devplace.distributed.strategy import Outcome, Part, Plan, Strategy, piece_bytes
 from devplace.errors import UsageError
@@ -44,7 +45,7 @@ class BatchedServer(Strategy):
         super().allocate()
         self._batch, self._bound = self._limits(self.communicator.size)
         self._line = self.communicator.split(0)
-        self._courier = ThreadPoolExecutor(1, "devplace courier")
+        self._courier = Stream(CPU, name="exchange")
         self._server: threading.Thread | None = None
         self._running = False
         self._stop_at = math.inf
