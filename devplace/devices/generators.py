@@ -53,8 +53,9 @@ class Generator:
         if self._stream is None:
             self._stream = np.random.Generator(np.random.PCG64(self._seed))
         elif self._process != os.getpid():
-            # A thread of the parent may have held the stream's lock at the fork. The copy has a new lock.
-            self._stream = copy.deepcopy(self._stream)
+            # A thread of the parent may have held the stream's lock at the fork. From NumPy 2.5, even a copy would
+            # wait for it, so it is reset as the standard library resets its own.
+            self._stream.bit_generator.lock._at_fork_reinit()  # type: ignore[attr-defined]
         self._process = os.getpid()
 
     @property
