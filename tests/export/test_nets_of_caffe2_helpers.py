@@ -153,3 +153,8 @@ def test_a_recurrent_state_with_a_free_number_of_rows_is_checked_when_it_runs():
     np.testing.assert_allclose(run_stock(proto, feeds)["all"], arrays_of(case["outputs"])["all"], atol=1e-5)
     with pytest.raises(Exception, match="Split"):
         run_stock(proto, {**feeds, "start": feeds["start"].repeat(2, 0)})
+
+
+@pytest.mark.parametrize("watcher", ["EnforceFinite", "Print"])
+def test_a_result_that_is_only_watched_is_still_the_output(watcher):
+    assert outputs_of(model_of(FC, Op.make(watcher, "y", []), w=(4, 3), b=(4,))) == ["y"]

@@ -154,3 +154,8 @@ def test_mistakes_are_named(weights, arguments, words):
 )
 def test_products_and_sequence_operators_tell_their_inputs(ops, expected):
     assert inputs_of(model_of(*ops, m=(5, 2), b=(5,))) == expected
+
+
+def test_an_image_is_found_behind_the_split_of_a_grouped_convolution():
+    model = model_of(Op.make("DepthSplit", "x", ["data", "rest"]), CONV, outputs=["conv"], w=(4, 3, 3, 3))
+    assert inputs_of(model) == {"x": "float32[N, ?, H, W]"}

@@ -33,6 +33,7 @@ def aligned(op: OpContext, a: Value, b: Value) -> Value:
     """`b`, shaped so that NumPy's broadcasting against `a` does what the operator's `broadcast` and `axis` ask."""
     if op.arg("broadcast", bool, False):
         return aligned_at_axis(op, a, b)
+    op.handled.update(("axis_str", "order"))
     if op.arg("axis", int, -1) != -1 or op.arg("axis_str", str, ""):
         op.warn("its axis is ignored, as Caffe2 ignores it without broadcast=1.")
     return b

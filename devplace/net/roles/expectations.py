@@ -155,7 +155,8 @@ def _matrix(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expe
 def _batched_matrix(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     """PyTorch's Linear, where it has no bias or more than two axes."""
     matrix = weights.get(op.inputs[1], ())
-    if len(matrix) != 2 or op.args.get("trans_a") or result.shape is None or len(result.shape) < 2:
+    # An image is only the guess of a later normalisation, which takes a matrix as well.
+    if len(matrix) != 2 or op.args.get("trans_a") or not result.shape or not result.shape[1:] or "H" in result.shape:
         return [_FLOATS]
     width = matrix[1 if op.args.get("trans_b") else 0]
     return [result._replace(dtype="float32", shape=(*result.shape[:-1], width))]
@@ -208,7 +209,7 @@ def _flattened(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[E
     return [result._replace(any_rank=True, shape=result.shape if op.args.get("axis", 1) == 1 else None)]
 
 
-@_reads("Reshape Slice Split DepthSplit Squeeze ExpandDims Tile")
+@_reads("Reshape Slice Squeeze ExpandDims Tile")
 def _rearranged(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     return [result._replace(shape=None)]
 
@@ -220,6 +221,11 @@ def _joined(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expe
         shape[op.args.get("axis", _channel_axis(op))] = None
     part = result._replace(shape=None if shape is None else tuple(shape))
     return [_NOTHING if blob in weights else part for blob in op.inputs]
+
+
+@_reads("Split DepthSplit")
+def _divided(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
+    return (_rearranged if result.any_rank else _joined)(op, result, weights)[:1]
 
 
 @_reads("LabelCrossEntropy Accuracy SoftmaxWithLoss")

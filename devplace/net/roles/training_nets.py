@@ -7,7 +7,10 @@ from devplace.net import Op
 from devplace.net.versions import Dataflow, Version
 
 _OPTIMIZERS = ("*SGD*", "*Adam", "*Adagrad*", "*Adadelta", "*Ftrl", "*Wngrad", "*Storm", "RmsProp", "Lars", "YellowFin")
-_BOOKKEEPING = {"AtomicIter", "Checkpoint", "Free", "Iter", "LearningRate", "Print", "Save", "Snapshot", "Summarize"}
+_BOOKKEEPING = {
+    *("AtomicIter", "Checkpoint", "Free", "Iter", "LearningRate", "Save", "Snapshot"),
+    *("EnforceFinite", "Print", "Summarize"),
+}
 
 RECURRENT_BACKWARD_ARGUMENTS = (
     "backward_link_external",

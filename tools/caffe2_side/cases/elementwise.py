@@ -263,4 +263,4 @@ def pytorch_layer_norm(draw, op_type):
 @cases("Add", "LT")
 def axis_without_broadcast(draw, op_type):
     size = draw.int(2, 4)
-    return single(op_type, [draw.floats([size, size]), draw.floats([size])], axis=0)
+    return single(op_type, [draw.floats([size, size]), draw.floats([size])], axis=0, order=draw.maybe("NHWC"))
