@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
 from devplace.export.inputs import input_spec
-from devplace.export.loop_reads import declare_loop_reads
 from devplace.net import Model, Net, Op
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.expectations import Expectation, Shape, expectations
@@ -57,7 +56,7 @@ def make_plan(
     model: Model, inputs: InputSpecs | None = None, outputs: Sequence[str] | None = None, *, whole_net: bool = False
 ) -> Plan:
     """With `whole_net`, every operator is kept in its place, and a dtype that cannot be known is taken as float32."""
-    inputs, model = inputs or {}, replace(model, net=declare_loop_reads(model.net))
+    inputs = inputs or {}
     filled = {blob: op for op in model.init.ops for blob in effects(op).writes}
     flow = Dataflow(model.net.ops)
     blobs = {*flow.written, *flow.free(), *filled, *model.net.external_inputs}

@@ -87,6 +87,12 @@ def effects(op: Op) -> Effects:
         # A step writes in a workspace of its own, but sees the blobs outside.
         private = {*op.args.get("link_internal", []), op.args.get("timestep", "timestep")}
         return Effects(_extend(op.inputs, (b for b in net_effects(step).reads if b not in private)), op.outputs)
+    if op.type == "ONNXWhile" and (body := nested_net(op, "body")):
+        # A turn gets its index, its condition and the states from the operator, and any other blob from outside.
+        states, inner = op.args.get("num_loop_carried_deps"), net_effects(body)
+        given = body.external_inputs[: 2 + states if isinstance(states, int) and states >= 0 else len(op.inputs)]
+        seen = (*inner.reads, *(blob for blob in body.external_outputs if blob not in inner.writes))
+        return Effects(_extend(op.inputs, (blob for blob in seen if blob not in given)), op.outputs)
     return Effects(op.inputs, op.outputs)
 
 

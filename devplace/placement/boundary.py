@@ -50,7 +50,7 @@ def depends_on_names(op: Op) -> bool:
 def fixed_names(*nets: Net) -> set[str]:
     """The blobs of the operators that depend on names."""
     holders = [op for net in nets for op in net.walk() if depends_on_names(op)]
-    return {blob for op in Net(tuple(holders)).walk() for blob in op.inputs + op.outputs}
+    return {blob for op in Net(tuple(holders)).walk() for blob in effects(op).reads + op.outputs}
 
 
 def _forward_results(model: Model) -> list[str]:

@@ -36,3 +36,9 @@ def test_a_step_net_in_text_reads_outer_blobs_but_not_its_links():
     step = 'op { type: "FC" input: "h" input: "w" input: "timestep" output: "next" }'
     op = Op.make("RecurrentNetwork", "x", "y", step_net=step, link_internal=["h"])
     assert effects(op) == Effects(("x", "w"), ("y",))
+
+
+def test_a_counted_loop_reads_outer_blobs_but_not_its_states():
+    body = Net(net("sw>t").ops, external_inputs=("i", "c", "s", "w"), external_outputs=("c", "t", "row"))
+    op = Op.make("ONNXWhile", ["n", "go", "x"], "y", body=body)
+    assert effects(op) == Effects(("n", "go", "x", "w", "row"), ("y",))

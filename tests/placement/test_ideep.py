@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import devplace
-from devplace.net import Op
+from devplace.net import Model, Net, Op
 from devplace.placement import place
 from tests.support.placement_nets import device_name, fill, model_of
 from tests.support.real_caffe2 import run_all_in_caffe2, run_in_caffe2
@@ -77,3 +77,19 @@ def test_caffe2_does_reject_a_missing_copy():
     reads_the_host = replace(placed.net.ops[1], inputs=("x",))
     with pytest.raises(AssertionError, match="expects ideep::tensor"):
         run_in_caffe2(replace(placed, net=replace(placed.net, ops=(reads_the_host,))), {"x": IMAGE}, [])
+
+
+def test_a_counted_loop_finds_the_blobs_that_it_does_not_declare():
+    turn = Op.make("Mul", ["state", "factor"], "next")
+    seen = ("i", "again", "state", "factor", "row")
+    body = Net((turn,), "body", external_inputs=seen, external_outputs=("again", "next", "row"))
+    ops = (
+        Op.make("Relu", "x", "factor"),
+        Op.make("Sigmoid", "x", "row"),
+        Op.make("ONNXWhile", ["count", "go", "x"], ["y", "rows"], body=body, has_trip_count=1, disable_scopes=1),
+    )
+    placed = place(Model(Net(ops, external_outputs=("y", "rows"))), "ideep")
+    x = np.float32([[-1, 2, 3]])
+    results = run_in_caffe2(placed, {"x": x, "count": np.int64(2), "go": np.True_}, ["y", "rows"])
+    np.testing.assert_array_equal(results["y"], [[0, 8, 27]])
+    np.testing.assert_allclose(results["rows"], np.tile(1 / (1 + np.exp(-x)), (2, 1)), rtol=1e-6)

@@ -38,5 +38,9 @@ def run_all_in_caffe2(runs):
         listing = Path(scratch, "jobs.json")
         listing.write_text(json.dumps(jobs, default=str))
         done = subprocess.run([python, CAFFE2_SIDE / "run_net.py", listing], capture_output=True, text=True)
-        assert done.returncode == 0, f"Caffe2 failed:\n{done.stderr[-3000:]}"
+        assert done.returncode == 0, f"Caffe2 failed:\n{without_frames(done.stderr)[-3000:]}"
         return [dict(np.load(job["result"])) for job in jobs]
+
+
+def without_frames(message):
+    return "\n".join(line for line in message.splitlines() if not line.startswith("frame #"))
