@@ -5,11 +5,9 @@ from devplace.export.exporter import Export, blob_specs, export, to_onnx
 from devplace.export.operators import load_builtin_rules
 from devplace.export.rules import rule
 from devplace.export.signature import Signature, infer_signature, input_names
-from devplace.tensors import InputSpecs
 
 __all__ = [
     "Export",
-    "InputSpecs",
     "OpContext",
     "Quantized",
     "Signature",

@@ -12,7 +12,8 @@ from devplace.errors import FileError, GraphError, suggestion
 from devplace.export.context import OpContext
 from devplace.export.rules import RULES, Rule, find_rule
 from devplace.files import PathLike, read_text
-from devplace.graph import OPSET, Value
+from devplace.graph import Value
+from devplace.graph.builder import OPSET
 from devplace.graph.inference import attribute_types
 from devplace.near_misses import explain
 

@@ -1,7 +1,7 @@
 """The strict ONNX builder, constant folding and pins on nodes."""
 
-from devplace.graph.builder import IR_VERSION, OPSET, Builder
+from devplace.graph.builder import Builder
 from devplace.graph.control import branch, loop
 from devplace.graph.value import Operand, Size, Value
 
-__all__ = ["IR_VERSION", "OPSET", "Builder", "Operand", "Size", "Value", "branch", "loop"]
+__all__ = ["Builder", "Operand", "Size", "Value", "branch", "loop"]
