@@ -29,8 +29,11 @@ class Cluster:
         """The start of a command that runs a program on every host, from the first, over TCP."""
         slots = ",".join(f"{_address(host)}:{ranks_per_host}" for host in range(len(self.hosts)))
         if mpiexec.with_name("ompi_info").exists():
-            options = f"--allow-run-as-root --bind-to none --host {slots} --mca pml ob1 --mca btl self,sm,tcp".split()
-            options += ["--prtemca", "plm_ssh_agent", str(self.remote_shell)]
+            # In the names of Open MPI 4, which 5 still takes.
+            options = (
+                f"--allow-run-as-root --bind-to none --host {slots} --mca pml ob1 --mca btl self,vader,tcp".split()
+            )
+            options += ["--mca", "plm_rsh_agent", str(self.remote_shell)]
         else:
             options = f"-hosts {slots} -iface eth0 -genv UCX_TLS tcp,self -launcher ssh".split()
             options += ["-launcher-exec", str(self.remote_shell)]
