@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import onnx
 import onnx_ir as ir
 
-from devplace.arguments import as_input_specs, as_names, as_paths
+from devplace.arguments import as_input_specs
 from devplace.devices import Device
 from devplace.errors import ConversionError, DevplaceWarning, GraphError, NetError, UsageError
 from devplace.export.context import Absent, Blob, Options, Quantized, Workspace
@@ -75,7 +75,7 @@ def export(
     and SpatialBN and Dropout become one inference-mode node each.
     """
     require_model(model)
-    inputs, outputs, rules = as_input_specs(inputs), as_names("outputs", outputs), as_paths("rules", rules)
+    inputs = as_input_specs(inputs)
     if int8 not in INT8_MODES:
         raise UsageError(f"there is no int8 mode {int8!r}. Choose one of: {', '.join(INT8_MODES)}.")
     plan = make_plan(model, inputs, outputs)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
+from devplace.arguments import as_names
 from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
 from devplace.export.inputs import input_spec
 from devplace.net import Model, Net, Op
@@ -56,16 +57,16 @@ def make_plan(
     model: Model, inputs: InputSpecs | None = None, outputs: Sequence[str] | None = None, *, whole_net: bool = False
 ) -> Plan:
     """With `whole_net`, every operator is kept in its place, and a dtype that cannot be known is taken as float32."""
-    inputs = inputs or {}
+    inputs, outputs = inputs or {}, as_names("outputs", outputs)
     filled = {blob: op for op in model.init.ops for blob in effects(op).writes}
     flow = Dataflow(model.net.ops)
     blobs = {*flow.written, *flow.free(), *filled, *model.net.external_inputs}
-    for role, names in (("input", inputs), ("output", outputs or ())):
-        for name in [names] if isinstance(names, str) else names:
+    for role, names in (("input", inputs), ("output", outputs)):
+        for name in names:
             if name not in blobs:
                 hint = suggestion(name, blobs) or " `devplace inspect --ops` lists the blobs."
                 raise NetError(f"the {role} {name!r} is not a blob of {model.source or 'the net'}.{hint}")
-    chosen = [outputs] if isinstance(outputs, str) else list(dict.fromkeys(outputs or find_outputs(model)))
+    chosen = list(dict.fromkeys(outputs or find_outputs(model)))
     # The net is cut at a given blob that it computes and goes on to read, so that blob is no longer a result.
     cuts = {name for name in inputs if Version(name, 0) not in flow.consumers and flow.final(name) in flow.consumers}
     chosen = [name for name in chosen if name not in cuts] or chosen

@@ -1,13 +1,13 @@
 """Rule files: conversions that are plain renames, as rows of JSON."""
 
 import json
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import onnx
 
+from devplace.arguments import as_paths
 from devplace.errors import FileError, GraphError, suggestion
 from devplace.export.context import OpContext
 from devplace.export.rules import RULES, Rule, find_rule
@@ -39,7 +39,7 @@ class _FaultyRowError(Exception):
 
 def read_tables(paths: Iterable[PathLike]) -> dict[str, Rule]:
     rules: dict[str, Rule] = {}
-    for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
+    for path in as_paths("rules", paths):
         table = parse_table(read_text(path), str(path))
         if repeated := rules.keys() & table.keys():
             raise FileError(f"{path} has a row for {min(repeated)!r}, as an earlier rule file does. Keep one.")
