@@ -61,8 +61,8 @@ def make_plan(
     filled = {blob: op for op in model.init.ops for blob in effects(op).writes}
     flow = Dataflow(model.net.ops)
     blobs = {*flow.written, *flow.free(), *filled, *model.net.external_inputs}
-    for role, names in (("input", inputs), ("output", outputs)):
-        for name in names:
+    for role, named in (("input", inputs), ("output", outputs)):
+        for name in named:
             if name not in blobs:
                 hint = suggestion(name, blobs) or " `devplace inspect --ops` lists the blobs."
                 raise NetError(f"the {role} {name!r} is not a blob of {model.source or 'the net'}.{hint}")
