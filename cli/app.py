@@ -3,15 +3,17 @@
 import os
 import sys
 import warnings
+from functools import partial
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
 import devplace
-from devplace.errors import DevplaceError, UsageError
+from devplace.errors import WORDING, DevplaceError, UsageError
 
 from .console import discard, fail, open_closed_streams, warn, write_progress
+from .flags import Command, with_flags
 
 # Each is a module with a `command`: a function, or a Typer for a group.
 COMMANDS = ("convert", "place", "edit", "diff", "train", "run", "inspect", "ops", "devices", "cache")
@@ -45,8 +47,13 @@ def build_app(first_argument: str = "") -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command(name)(command)
+            app.command(name, cls=Command)(command)
     return app
+
+
+def _in_terms_of_flags(message: object, arguments: list[str]) -> str:
+    command = getattr(typer.main.get_command(build_app(*arguments[:1])), "commands", {}).get(arguments[0])
+    return with_flags(str(message), [flag for option in getattr(command, "params", ()) for flag in option.opts])
 
 
 def _flush() -> None:
@@ -67,9 +74,11 @@ def main(arguments: list[str] | None = None) -> None:
         open_closed_streams()
         # ONNX Runtime does the arithmetic. NumPy's threads would only spin while this process, or its ranks, start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    worded = partial(_in_terms_of_flags, arguments=arguments)
+    earlier = WORDING.set(worded)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: warn(str(message))
+            warnings.showwarning = lambda message, *_, **__: warn(worded(message))
             try:
                 build_app(*arguments[:1])(arguments, prog_name="devplace", obj=arguments)
             finally:
@@ -77,7 +86,7 @@ def main(arguments: list[str] | None = None) -> None:
     except DevplaceError as error:
         if os.environ.get("DEVPLACE_TRACEBACK"):
             raise
-        fail(str(error))
+        fail(worded(error))
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except BrokenPipeError:
         sys.exit(1)  # The reader has seen enough, as with `| head`.
@@ -91,3 +100,5 @@ def main(arguments: list[str] | None = None) -> None:
     except MemoryError:
         fail("out of memory. Use a smaller input or batch, or a larger machine.")
         sys.exit(1)
+    finally:
+        WORDING.reset(earlier)

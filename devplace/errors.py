@@ -1,6 +1,7 @@
 """The errors and warnings that devplace raises on purpose. Each names its subject and a remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from difflib import get_close_matches
 
 __all__ = [
@@ -17,6 +18,9 @@ __all__ = [
     "TrainingError",
     "UsageError",
 ]
+
+WORDING: ContextVar[Callable[[object], str]] = ContextVar("wording", default=str)
+"""Makes the text of an error that a rank prints as it ends the job. The command line turns keywords into flags."""
 
 
 class DevplaceError(Exception):

@@ -19,7 +19,7 @@ from typing import NoReturn, Protocol
 
 from devplace.distributed.communicator import name_ranks
 from devplace.distributed.launch import report_failure
-from devplace.errors import DevplaceError, UsageError
+from devplace.errors import WORDING, DevplaceError, UsageError
 
 STALL_SECONDS = 300.0
 
@@ -196,7 +196,8 @@ def _exit_soon() -> None:
 def _describe(error: BaseException, rank: int) -> tuple[str, int]:
     """The message and the exit status."""
     if isinstance(error, DevplaceError) and not os.environ.get("DEVPLACE_TRACEBACK"):
-        return f"rank {rank}: {error}" if rank else str(error), 2 if isinstance(error, UsageError) else 1
+        message = WORDING.get()(error)
+        return f"rank {rank}: {message}" if rank else message, 2 if isinstance(error, UsageError) else 1
     if isinstance(error, MemoryError):
         return f"rank {rank} is out of memory. Use a smaller batch or fewer ranks on a host.", 1
     if isinstance(error, KeyboardInterrupt):

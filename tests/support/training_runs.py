@@ -22,6 +22,12 @@ def recorded(folder):
     return [folder, "--data", folder / "data.npz", *record["args"]], record
 
 
+def changed(arguments, option, value):
+    """The arguments with this value for the option, whether or not they had one."""
+    at = arguments.index(option) if option in arguments else len(arguments)
+    return [*arguments[:at], option, value, *arguments[at + 2 :]]
+
+
 def assert_like_caffe2(name, folder):
     _, record = recorded(CAFFE2_RUNS / name)
     np.testing.assert_allclose(losses_in(folder), record["losses"], atol=record["atol"], err_msg=str(folder))

@@ -160,7 +160,9 @@ def test_a_database_that_real_caffe2_wrote_feeds_a_nets_reader(tmp_path):
     as_read = np.load(DATA_FIXTURES / "train_as_read.npz")
     arguments = [*saved(tmp_path, model, {"pixels": as_read["data"], "digit": as_read["label"]}), "--batch-size", 5]
     devplace_command("train", *arguments, "-o", tmp_path / "arrays")
-    devplace_command("train", *arguments, "--data", DATA_FIXTURES / "train.minidb", "-o", tmp_path / "database")
+    devplace_command(
+        "train", arguments[0], *arguments[3:], "--data", DATA_FIXTURES / "train.minidb", "-o", tmp_path / "database"
+    )
     assert_same_run(tmp_path / "database", tmp_path / "arrays", 0)
 
 

@@ -11,6 +11,7 @@ from tests.support.training_runs import (
     CAFFE2_RUNS,
     DIGITS,
     assert_same_run,
+    changed,
     recorded,
     saved,
     small_data,
@@ -32,7 +33,7 @@ def operators_in(trace):
 def test_two_ranks_on_webgpu_with_a_pinned_operator_match_the_cpu(tmp_path):
     small = [*saved(tmp_path, small_net(batch_norm=True, dropout=True), small_data(16)), "--batch-size", 8]
     small += ["--sync-batch-norm", "--epochs", 2, "--momentum", 0.9, "--lr", 0.1, "--weight-decay", 0.01]
-    lenet = [*recorded(CAFFE2_RUNS / "lenet")[0], "--steps", 4]
+    lenet = changed(recorded(CAFFE2_RUNS / "lenet")[0], "--steps", 4)
     webgpu = ["--device", "webgpu", "--fallback"]
     runs = {
         tmp_path / "lenet": [*lenet, *webgpu, "pool1", "--profile", tmp_path / "trace.json"],

@@ -71,7 +71,7 @@ def test_a_loss_that_is_not_finite_on_one_rank_keeps_the_last_good_checkpoint(sm
     data = small_data(40)
     data["data"][39] = np.inf
     np.savez(tmp_path / "bad.npz", **data)
-    [message] = failed(*small, "--data", tmp_path / "bad.npz", "--no-shuffle", "-o", tmp_path / "run")
+    [message] = failed(small[0], *small[3:], "--data", tmp_path / "bad.npz", "--no-shuffle", "-o", tmp_path / "run")
     assert "the loss is nan at step 5" in message
     assert Checkpoint.read(tmp_path / "run" / "checkpoint.npz").step == 4
 

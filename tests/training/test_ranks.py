@@ -13,6 +13,7 @@ from tests.support.training_runs import (
     assert_close,
     assert_like_caffe2,
     assert_same_run,
+    changed,
     metrics_in,
     recorded,
     saved,
@@ -51,7 +52,7 @@ def test_ranks_give_what_one_process_would(ranks, tmp_path):
         assert_like_caffe2(folder.name, folder)
     for folder, arguments in uneven.items():
         alone = tmp_path / "alone" / folder.name
-        devplace_command("train", *arguments, "--strategy", "allreduce", "-o", alone)
+        devplace_command("train", *changed(arguments, "--strategy", "allreduce"), "-o", alone)
         assert_same_run(folder, alone)
         for measure in ("eval_loss", "eval_accuracy"):
             assert metrics_in(folder)[-1][measure] == pytest.approx(metrics_in(alone)[-1][measure], abs=1e-5)
