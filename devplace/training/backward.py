@@ -17,14 +17,14 @@ from devplace.runtime.device_tensors import Tensor
 from devplace.runtime.providers import default_threads
 from devplace.runtime.sessions import SessionSettings
 from devplace.training.loader import Batch
+from devplace.training.optim.updates import Updates
 from devplace.training.packing import Packing
+from devplace.training.passes.sizing import apply_masks
+from devplace.training.passes.stages import Stage, cut_after, cut_at_sums
 from devplace.training.programs import Program
 from devplace.training.settings import Settings
-from devplace.training.sizing import apply_masks
-from devplace.training.stages import Stage, cut_after, cut_at_sums
 from devplace.training.statistics import RunningStatistics
 from devplace.training.task import LOSS, Task
-from devplace.training.updates import Updates
 from devplace.tuning import TrainingGraph, rewrite_for_training
 
 _SEED, _PARAMETERS = "training/share", "training/parameters"

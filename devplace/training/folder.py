@@ -9,9 +9,9 @@ from devplace.devices import CPU, Stream
 from devplace.errors import FileError, TrainingError, UsageError
 from devplace.files import atomic_write
 from devplace.runtime.sources import ONNX_MODEL
+from devplace.training.callbacks.curves import draw_curves
+from devplace.training.callbacks.metrics import MetricsLog, read_series
 from devplace.training.checkpoints import Checkpoint
-from devplace.training.curves import draw_curves
-from devplace.training.metrics import MetricsLog, read_series
 
 CHECKPOINT, METRICS, CURVES = "checkpoint.npz", "metrics.jsonl", "curves.svg"
 _RESULTS = (ONNX_MODEL, f"{ONNX_MODEL}.data", "predict_net.pb", "init_net.pb", "predict_net.pbtxt", "init_net.pbtxt")

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
+from devplace.data.sampler import Sampler
 from devplace.devices import CPU, Device, Generator, default_generator
 from devplace.distributed import Strategy, create_strategy
 from devplace.errors import DeviceError, UsageError
@@ -17,14 +18,13 @@ from devplace.graph.files import load_onnx
 from devplace.net import Model, load
 from devplace.runtime.providers import device_for_rank
 from devplace.runtime.sources import find_onnx_file
-from devplace.training.caffe2_source import Caffe2Source
 from devplace.training.feed import Feed
-from devplace.training.onnx_source import OnnxSource
-from devplace.training.optimizers import OPTIMIZERS, Optimizer
-from devplace.training.resident import can_run_on_device
-from devplace.training.sampler import Sampler
+from devplace.training.model.caffe2_source import Caffe2Source
+from devplace.training.model.onnx_source import OnnxSource
+from devplace.training.model.source import Source
+from devplace.training.optim.optimizers import OPTIMIZERS, Optimizer
+from devplace.training.optim.resident import can_run_on_device
 from devplace.training.settings import Settings, option
-from devplace.training.sources import Source
 from devplace.training.task import Task
 
 # Ranks may differ in these and still take the same steps.

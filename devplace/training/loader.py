@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from devplace import tracing
+from devplace.data.sampler import Sampler
 from devplace.devices import CPU, Stream
 from devplace.tensors import Array
-from devplace.training.dropout import Masks
 from devplace.training.feed import Feed
-from devplace.training.sampler import Sampler
+from devplace.training.passes.dropout import Masks
 
 # Small steps are read many at a time, since a call to the dataset or to a thread costs as much as one of them.
 _CHUNK_BYTES, _MOST_STEPS = 1 << 20, 256

@@ -11,7 +11,7 @@ from devplace.runtime.device_tensors import DeviceTensor, Tensor
 from devplace.runtime.preparation import prepare, serialized
 from devplace.runtime.sessions import Session, SessionSettings
 from devplace.tensors import Array, TensorSpec
-from devplace.training.stages import Stage
+from devplace.training.passes.stages import Stage
 
 
 class Program:

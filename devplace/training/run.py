@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from devplace import tracing
+from devplace.data.sampler import share_of
 from devplace.devices import Device
 from devplace.distributed import Communicator, StopSignals
 from devplace.errors import DevplaceWarning, TrainingError
@@ -16,18 +17,17 @@ from devplace.runtime import providers
 from devplace.runtime.sessions import SessionSettings
 from devplace.tensors import Array
 from devplace.training.backward import Backward
-from devplace.training.dropout import Masks
-from devplace.training.evaluation import Evaluator
+from devplace.training.callbacks.evaluation import Evaluator
+from devplace.training.callbacks.journal import Journal
 from devplace.training.folder import CHECKPOINT, RunFolder, check_folder
 from devplace.training.job import Job
-from devplace.training.journal import Journal
 from devplace.training.loader import Loader
+from devplace.training.optim.schedules import schedule
+from devplace.training.optim.updates import Updates
+from devplace.training.passes.dropout import Masks
 from devplace.training.reports import Evaluation, Interrupted, Progress, Result
 from devplace.training.resuming import Resumption
-from devplace.training.sampler import share_of
-from devplace.training.schedules import schedule
 from devplace.training.statistics import RunningStatistics
-from devplace.training.updates import Updates
 
 
 def train(

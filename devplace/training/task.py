@@ -15,12 +15,13 @@ from devplace.files import array_chunks
 from devplace.graph import Builder, metadata
 from devplace.graph.nodes import describe
 from devplace.tensors import Array, InputSpecs, TensorSpec
-from devplace.training import losses, sizing
+from devplace.training import losses
 from devplace.training.feed import Feed, Samples
 from devplace.training.losses import Classes, Objective
+from devplace.training.model.source import Labelled, Source
+from devplace.training.model.trainable import find_trainable
+from devplace.training.passes import sizing
 from devplace.training.settings import Settings
-from devplace.training.sources import Labelled, Source
-from devplace.training.trainable import find_trainable
 
 LOSS = "training/loss"
 

@@ -15,7 +15,7 @@ from devplace.distributed.launchers import must_launch
 from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
 from devplace.files import PathLike
 from devplace.garbage import rare_collections
-from devplace.training.optimizers import OPTIMIZERS, Optimizer
+from devplace.training.optim.optimizers import OPTIMIZERS, Optimizer
 from devplace.training.reports import Progress, Result
 from devplace.training.settings import Settings
 

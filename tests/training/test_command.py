@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from devplace import Model, Net, NetBuilder, Op
-from devplace.training.curves import draw_curves
+from devplace.training.callbacks.curves import draw_curves
 from tests.support.command_line import devplace_command
 from tests.support.formats import DATA_FIXTURES
 from tests.support.training_runs import (

@@ -7,9 +7,9 @@ from devplace.devices import CPU
 from devplace.distributed import Communicator, create_strategy
 from devplace.errors import UsageError
 from devplace.training import OPTIMIZERS, Settings
-from devplace.training.resident import can_run_on_device
-from devplace.training.schedules import schedule
-from devplace.training.updates import Updates
+from devplace.training.optim.resident import can_run_on_device
+from devplace.training.optim.schedules import schedule
+from devplace.training.optim.updates import Updates
 from tests.support.training_plugins import MaskedDescent, SignDescent
 
 DECAY = 0.1

@@ -14,8 +14,8 @@ import pytest
 from devplace import DevplaceWarning, Trainer
 from devplace.errors import FileError, TrainingError, UsageError
 from devplace.training import Interrupted, folder
+from devplace.training.callbacks.metrics import MetricsLog
 from devplace.training.checkpoints import Checkpoint
-from devplace.training.metrics import MetricsLog
 from tests.support.command_line import devplace_command
 from tests.support.training_runs import (
     CAFFE2_RUNS,

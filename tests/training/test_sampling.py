@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from devplace import Generator
-from devplace.training.dropout import MaskInput, Masks
-from devplace.training.sampler import Sampler
+from devplace.data.sampler import Sampler
+from devplace.training.passes.dropout import MaskInput, Masks
 
 
 def epoch_of(samplers, epoch):

@@ -8,7 +8,7 @@ import pytest
 import devplace
 from devplace import Op, Trainer
 from devplace.errors import DataError, TrainingError, UsageError
-from devplace.training.dropout import MaskInput, Masks
+from devplace.training.passes.dropout import MaskInput, Masks
 from tests.support.stock_onnxruntime import run_stock
 from tests.support.training_runs import (
     assert_close,

@@ -22,7 +22,7 @@ from devplace.net.versions import Dataflow
 from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.feed import Samples
-from devplace.training.sources import Forward, Labelled
+from devplace.training.model.source import Forward, Labelled
 
 # Where each operator that makes a whole batch's loss has it among its outputs.
 _LOSS_OUTPUTS = {"SoftmaxWithLoss": 1, "SpatialSoftmaxWithLoss": 1, "AveragedLoss": 0, "SmoothL1Loss": 0}

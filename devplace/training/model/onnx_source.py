@@ -17,8 +17,8 @@ from devplace.graph.opsets import to_current_opset
 from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.feed import Samples
-from devplace.training.sources import Forward, Labelled
-from devplace.training.untying import untie
+from devplace.training.model.source import Forward, Labelled
+from devplace.training.passes.untying import untie
 
 _LOSS_OPERATORS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"

@@ -8,8 +8,8 @@ from devplace import distributed
 from devplace.devices import Device
 from devplace.distributed.strategy import BLOCK
 from devplace.runtime.device_tensors import Tensor
-from devplace.training.optimizers import Optimizer
-from devplace.training.resident import ResidentParameters
+from devplace.training.optim.optimizers import Optimizer
+from devplace.training.optim.resident import ResidentParameters
 
 # The state of a weight that gets no gradient decays into denormal numbers, which are slow on some processors.
 _FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-30

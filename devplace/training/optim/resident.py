@@ -17,7 +17,7 @@ from devplace.runtime.bindings import Binding
 from devplace.runtime.device_tensors import DeviceTensor
 from devplace.runtime.sessions import open_session
 from devplace.tensors import Array
-from devplace.training.optimizers import Optimizer
+from devplace.training.optim.optimizers import Optimizer
 
 _OPERATORS = {
     "add": "Add",

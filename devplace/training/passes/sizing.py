@@ -9,7 +9,7 @@ from devplace.errors import TrainingError
 from devplace.graph import Builder
 from devplace.graph.nodes import describe, lineage
 from devplace.tensors import TensorSpec
-from devplace.training.dropout import MaskInput
+from devplace.training.passes.dropout import MaskInput
 
 _ONNX_DROPOUT_RATIO = 0.5
 

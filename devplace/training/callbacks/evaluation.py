@@ -5,15 +5,15 @@ from collections.abc import Mapping
 import numpy as np
 
 from devplace import tracing
+from devplace.data.sampler import share_of
 from devplace.distributed import Communicator
 from devplace.runtime.sessions import SessionSettings
 from devplace.tensors import Array
 from devplace.training.feed import Feed
+from devplace.training.passes.stages import Stage
 from devplace.training.programs import Program
 from devplace.training.reports import Evaluation
-from devplace.training.sampler import share_of
 from devplace.training.settings import Settings
-from devplace.training.stages import Stage
 from devplace.training.task import LOSS, Task
 
 _ACCURACY = "training/accuracy"

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from devplace.errors import TrainingError
 from devplace.files import writing_to
-from devplace.training.curves import Series
+from devplace.training.callbacks.curves import Series
 
 _STEP = re.compile(rb'\{"step": (\d{1,18})')
 

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable
 
-from devplace.training.metrics import MetricsLog
+from devplace.data.sampler import Sampler
+from devplace.training.callbacks.metrics import MetricsLog
 from devplace.training.reports import Evaluation, Progress
-from devplace.training.sampler import Sampler
 
 _REPORT_SECONDS = 0.2
 
