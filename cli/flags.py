@@ -21,7 +21,7 @@ class Command(TyperCommand):
         given = collecting.make_parser(ctx).parse_args(list(args))[0]
         for option in single if not ctx.resilient_parsing else ():
             texts = given.get(option.name or "") or ()
-            if len({option.type_cast_value(ctx, text) for text in texts}) > 1:
+            if len({option.type(text, option, ctx) for text in texts}) > 1:
                 listed = " and ".join(repr(text if isinstance(text, str) else " ".join(text)) for text in texts)
                 raise UsageError(f"{option.opts[-1]} takes one value, and is given {listed}. Give it once.")
         return super().parse_args(ctx, args)
