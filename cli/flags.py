@@ -21,7 +21,7 @@ class Command(TyperCommand):
         given = collecting.make_parser(ctx).parse_args(list(args))[0]
         for option in single if not ctx.resilient_parsing else ():
             texts = given.get(option.name or "") or ()
-            if len({option.type(text, option, ctx) for text in texts}) > 1:
+            if len(set(map(_meaning, texts))) > 1:
                 listed = " and ".join(repr(text if isinstance(text, str) else " ".join(text)) for text in texts)
                 raise UsageError(f"{option.opts[-1]} takes one value, and is given {listed}. Give it once.")
         return super().parse_args(ctx, args)
@@ -59,3 +59,13 @@ def _repeatable(option: Any) -> Any:
     option = copy.copy(option)
     option.multiple = True
     return option
+
+
+def _meaning(text: str | tuple[str, ...]) -> object:
+    """0.1 and 1e-1 are one value."""
+    if not isinstance(text, str):
+        return tuple(map(_meaning, text))
+    try:
+        return float(text)
+    except ValueError:
+        return text
