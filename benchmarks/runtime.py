@@ -13,8 +13,8 @@ from benchmarks.public_nets import net_folder
 from devplace.export import to_onnx
 from devplace.net import Model, Net, Op
 from devplace.runtime import Executor, ExecutorCache
-from devplace.runtime.engine import ort
-from devplace.runtime.providers import default_threads
+from devplace.runtime.ort.engine import ort
+from devplace.runtime.ort.providers import default_threads
 
 FIRST_RESULT = """
 import sys, numpy, devplace

@@ -27,7 +27,7 @@ from .options import (
 if TYPE_CHECKING:
     from devplace.export import Export
     from devplace.net import Model
-    from devplace.runtime.verification import Convert
+    from devplace.runtime.verify import Convert
 
 _PIN_ADVICE = (
     "Stock ONNX Runtime keeps the pinned nodes on the CPU if you call\n"
@@ -129,7 +129,7 @@ def _verify(
     atol: float,
 ) -> dict[str, Any]:
     from devplace.data import read_arrays
-    from devplace.runtime import verification
+    from devplace.runtime import verify as verification
 
     if data is None and expected is not None:
         raise UsageError("--expected needs the inputs from which it was recorded. Pass them with --data.")

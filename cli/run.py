@@ -106,7 +106,7 @@ def perform(job: Job) -> dict[str, Any] | None:
     from devplace.distributed import connect
     from devplace.runtime import Executor
     from devplace.runtime.feeds import open_feed
-    from devplace.runtime.providers import device_for_rank
+    from devplace.runtime.ort.providers import device_for_rank
     from devplace.runtime.results import Results
     from devplace.runtime.streaming import run_feed
 

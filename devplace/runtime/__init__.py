@@ -1,10 +1,36 @@
 """Running models on ONNX Runtime: the Executor, its caches, and batching."""
 
-from devplace.runtime.batching import Batcher, batched
-from devplace.runtime.device_tensors import DeviceTensor
-from devplace.runtime.disk_cache import DiskCache
-from devplace.runtime.executor import Executor
-from devplace.runtime.memory_cache import SHARED_CACHE, ExecutorCache
-from devplace.runtime.plan import Assignment
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from devplace.runtime.batching import Batcher, batched
+    from devplace.runtime.cache.disk import DiskCache
+    from devplace.runtime.cache.memory import SHARED_CACHE, ExecutorCache
+    from devplace.runtime.executor import Executor
+    from devplace.runtime.ort import DeviceTensor
+    from devplace.runtime.ort.plan import Assignment
 
 __all__ = ["SHARED_CACHE", "Assignment", "Batcher", "DeviceTensor", "DiskCache", "Executor", "ExecutorCache", "batched"]
+
+# Resolved on first use, because training needs only `ort`.
+_MODULES = {
+    "SHARED_CACHE": "cache.memory",
+    "Assignment": "ort.plan",
+    "Batcher": "batching",
+    "DeviceTensor": "ort",
+    "DiskCache": "cache.disk",
+    "Executor": "executor",
+    "ExecutorCache": "cache.memory",
+    "batched": "batching",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -12,14 +12,13 @@ from devplace.devices.futures import AwaitableFuture
 from devplace.devices.scopes import chosen_device
 from devplace.errors import DevplaceError, UsageError
 from devplace.files import PathLike
-from devplace.runtime import batching, providers
-from devplace.runtime.device_tensors import DeviceTensor, Tensor
-from devplace.runtime.disk_cache import DiskCache, is_enabled
-from devplace.runtime.loader import Loader
-from devplace.runtime.memory_cache import SHARED_CACHE, ExecutorCache
-from devplace.runtime.plan import Assignment
-from devplace.runtime.programs import Program, Workspace
-from devplace.runtime.sessions import SessionSettings
+from devplace.runtime import batching
+from devplace.runtime.cache.disk import DiskCache, is_enabled
+from devplace.runtime.cache.memory import SHARED_CACHE, ExecutorCache
+from devplace.runtime.loaded import LoadedModel, Workspace
+from devplace.runtime.loading import ModelLoader
+from devplace.runtime.ort import DeviceTensor, SessionSettings, Tensor, providers
+from devplace.runtime.ort.plan import Assignment
 from devplace.runtime.sources import Conversion, source_of
 from devplace.runtime.variants import Variants
 from devplace.tensors import InputSpecs, TensorSpec
@@ -30,8 +29,8 @@ if TYPE_CHECKING:
     from devplace.net import Model
 
 Results = dict[str, Any]
-_Call = tuple[Program, Workspace, Mapping[str, Any], Mapping[str, Tensor] | None, bool]
-"""A program, and the arguments of its `run`."""
+_Call = tuple[LoadedModel, Workspace, Mapping[str, Any], Mapping[str, Tensor] | None, bool]
+"""A loaded model, and the arguments of its `run`."""
 
 
 class Executor:
@@ -68,7 +67,7 @@ class Executor:
         require("disk_cache", disk_cache, DiskCache | bool | None, "True, False or a DiskCache(folder)")
         memory = SHARED_CACHE if cache is True else cache or None
         disk = (DiskCache() if is_enabled() else None) if disk_cache is True else disk_cache or None
-        self._loader = Loader(source_of(model, init), as_names("fallback", fallback), memory, disk)
+        self._loader = ModelLoader(source_of(model, init), as_names("fallback", fallback), memory, disk)
         rule_files = tuple(map(str, as_paths("rules", rules)))
         conversion = Conversion(as_input_specs(inputs), as_names("outputs", outputs), int8, rule_files)
         self._variants: Variants | None = Variants(
@@ -79,16 +78,16 @@ class Executor:
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
-        return self.variants.main.session.inputs
+        return self.variants.main.program.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
-        return self.variants.main.session.outputs
+        return self.variants.main.program.outputs
 
     @property
     def assignment(self) -> Assignment:
         """Where each node was planned, and where ONNX Runtime put it."""
-        return self.variants.main.session.assignment
+        return self.variants.main.program.assignment
 
     @property
     def row_dependence(self) -> str:
@@ -128,7 +127,7 @@ class Executor:
             future.add_done_callback(self._on_streams.discard)
             return future
         try:
-            program, workspace, feeds = variants.admit(inputs, None)
+            loaded, workspace, feeds = variants.admit(inputs, None)
         except DevplaceError as error:
             return AwaitableFuture.failed(error)
         copies = {}
@@ -136,8 +135,8 @@ class Executor:
             copies[name] = x if type(x) is DeviceTensor else x.copy()
         if workspace.group is None or out or keep_on_device:
             # It counts as a full batch, and so runs alone and at once.
-            return self._batcher.add((program, workspace, copies, out, keep_on_device), None, self._max_batch)
-        return self._batcher.add((program, workspace, copies, None, False), workspace.group, workspace.rows)
+            return self._batcher.add((loaded, workspace, copies, out, keep_on_device), None, self._max_batch)
+        return self._batcher.add((loaded, workspace, copies, None, False), workspace.group, workspace.rows)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """A copy of `array` on this executor's device."""
@@ -178,14 +177,14 @@ def _require_buffers(out: object) -> None:
 def _run(
     variants: Variants, stream: Stream | None, inputs: Mapping[str, Any], out: Mapping[str, Tensor] | None, keep: bool
 ) -> Results:
-    program, workspace, feeds = variants.admit(inputs, stream)
+    loaded, workspace, feeds = variants.admit(inputs, stream)
     with tracing.span("run"):
-        return program.run(workspace, feeds, out, keep)
+        return loaded.run(workspace, feeds, out, keep)
 
 
 def _answer(calls: list[_Call]) -> list[Results]:
-    program, workspace, feeds, out, keep_on_device = calls[0]
+    loaded, workspace, feeds, out, keep_on_device = calls[0]
     if len(calls) == 1:
-        return [program.run(workspace, feeds, out, keep_on_device)]
+        return [loaded.run(workspace, feeds, out, keep_on_device)]
     _, workspaces, all_feeds, _, _ = zip(*calls, strict=True)
-    return program.run_joined(all_feeds, [workspace.rows for workspace in workspaces])
+    return loaded.run_joined(all_feeds, [workspace.rows for workspace in workspaces])

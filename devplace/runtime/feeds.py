@@ -41,7 +41,7 @@ class Feed:
 def open_feed(variants: Variants, path: Path | None, batch_size: int | None, images: ImageOptions) -> Feed:
     """A model whose rows may depend on each other is given batches only where the caller or its inputs ask for them."""
     if path is None:
-        if inputs := variants.main.session.inputs:
+        if inputs := variants.main.program.inputs:
             raise UsageError(f"the model takes {', '.join(map(repr, inputs))}. Pass arrays or images with --data.")
         return Feed(1, None, lambda _: {})
     stored = None
@@ -49,16 +49,16 @@ def open_feed(variants: Variants, path: Path | None, batch_size: int | None, ima
         with contextlib.suppress(FileError):  # Opening it as a dataset says what is wrong with it, if anything.
             stored = read_arrays(path)
     if stored is None:
-        program = variants.main
-        dataset = open_dataset(path, inputs=program.session.inputs, images=variants.source.completed(images))
-        size = _fixed_batch(program.session.inputs) or (1 if program.facts.row_dependence else _fitting(dataset))
-        return replace(_in_batches(dataset, batch_size or size, program.session.inputs), is_arrays=False)
+        loaded = variants.main
+        dataset = open_dataset(path, inputs=loaded.program.inputs, images=variants.source.completed(images))
+        size = _fixed_batch(loaded.program.inputs) or (1 if loaded.facts.row_dependence else _fitting(dataset))
+        return replace(_in_batches(dataset, batch_size or size, loaded.program.inputs), is_arrays=False)
     # Whatever else the file holds, such as labels that the net does not read, is never opened.
     if not variants.knows_inputs:
         return _of_arrays(
             variants, {name: stored[name] for name in stored if name in variants.readable}, path, batch_size
         )
-    inputs = variants.main.session.inputs
+    inputs = variants.main.program.inputs
     if path.suffix.lower() == ".npy" and len(inputs) == 1:
         stored = dict(zip(inputs, stored.values(), strict=False))
     arrays = {name: stored[column_for(name, stored, str(path))] for name in inputs}
@@ -74,18 +74,18 @@ def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_s
     dataset = Dataset.of(arrays, str(path))
     if not len(dataset):
         raise DataError(f"{path} is empty: it has no samples. Save it again.")
-    program = variants.main if variants.knows_inputs else None
+    loaded = variants.main if variants.knows_inputs else None
     with contextlib.suppress(DevplaceError):  # The first real call says what is wrong.
-        program = variants.admit(dataset.take(np.arange(1)), None)[0]
-    inputs = program.session.inputs if program and variants.knows_inputs else {}
-    if program and not program.facts.row_dependence:
+        loaded = variants.admit(dataset.take(np.arange(1)), None)[0]
+    inputs = loaded.program.inputs if loaded and variants.knows_inputs else {}
+    if loaded and not loaded.facts.row_dependence:
         return _in_batches(dataset, batch_size or _fitting(dataset), inputs)
     if size := batch_size or _fixed_batch(inputs):
         return _in_batches(dataset, size, inputs)
     remark = ""
-    if program and len(dataset) > _MOST_ROWS:
+    if loaded and len(dataset) > _MOST_ROWS:
         remark = (
-            f"All {len(dataset):,} samples go into one call, because {program.facts.row_dependence}. "
+            f"All {len(dataset):,} samples go into one call, because {loaded.facts.row_dependence}. "
             "Pass --batch-size to run them in batches."
         )
     return Feed(len(dataset), None, lambda _: arrays, remark=remark)

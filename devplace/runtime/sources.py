@@ -22,8 +22,8 @@ from devplace.net import Model, load
 from devplace.net.loading import model_files
 from devplace.net.readers import reader_outputs
 from devplace.net.versions import Dataflow
-from devplace.runtime.disk_cache import DiskCache
-from devplace.runtime.keys import digest, file_digest
+from devplace.runtime.cache.disk import DiskCache
+from devplace.runtime.cache.keys import digest, file_digest
 from devplace.tensors import InputSpecs
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ class UnknownInputs(ConversionError):
         self.readable = readable
 
 
-class Source(ABC):
+class ModelSource(ABC):
     name: str
     is_caffe2 = False
     """A Caffe2 net has no signature of its own, and can be converted again for inputs of other ranks."""
@@ -80,7 +80,7 @@ class Source(ABC):
         return images
 
 
-def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> Source:
+def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> ModelSource:
     onnx_file = None
     if isinstance(model, str | os.PathLike) and (onnx_file := find_onnx_file(Path(model))) is None:
         return _NetFiles(Path(model), None if init is None else as_path("init", init))
@@ -112,7 +112,7 @@ def find_onnx_file(path: Path) -> Path | None:
     return None
 
 
-class _Net(Source):
+class _Net(ModelSource):
     is_caffe2 = True
 
     def __init__(self, model: Model) -> None:
@@ -143,7 +143,7 @@ class _Net(Source):
         return images.completed_by(self._model.net)
 
 
-class _NetFiles(Source):
+class _NetFiles(ModelSource):
     is_caffe2 = is_file = True
 
     def __init__(self, path: Path, init: Path | None) -> None:
@@ -168,7 +168,7 @@ class _NetFiles(Source):
         return _Net(replace(load(self._path, self._init), seed=self._seed))
 
 
-class _Proto(Source):
+class _Proto(ModelSource):
     def __init__(self, proto: "onnx.ModelProto") -> None:
         self._proto = proto
         self.name = proto.graph.name or "the model"
@@ -191,7 +191,7 @@ class _Proto(Source):
         return _select(model, conversion)
 
 
-class _OnnxFile(Source):
+class _OnnxFile(ModelSource):
     is_file = True
 
     def __init__(self, path: Path) -> None:
@@ -245,7 +245,7 @@ def _select(model: "ir.Model", conversion: Conversion) -> Converted:
     """The part of an ONNX model that the outputs need. An input with a default keeps it unless it is named."""
     from onnx_ir.passes.common import RemoveUnusedNodesPass
 
-    from devplace.runtime.preparation import infer_shapes
+    from devplace.graph.row_tracking import infer_shapes
 
     graph = model.graph
     readable = [value.name or "" for value in graph.inputs]

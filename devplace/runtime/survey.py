@@ -8,8 +8,8 @@ import numpy as np
 
 from devplace.devices import BACKENDS, Device, backend_of
 from devplace.errors import DevplaceError, DevplaceWarning
-from devplace.runtime.providers import UNCOUNTED, availability
-from devplace.runtime.sessions import open_session
+from devplace.runtime.ort import Program
+from devplace.runtime.ort.providers import UNCOUNTED, availability
 
 # Nets can be placed on these with no backend.
 _CAFFE2_DEVICES = ("hip", "ideep")
@@ -47,7 +47,7 @@ def _try(device: Device) -> str:
 
     try:
         with warnings.catch_warnings(action="ignore", category=DevplaceWarning):
-            open_session(onnx.parser.parse_model(_PROBE), device, threads=1).run({"x": np.zeros(4, np.float32)})
+            Program.of(onnx.parser.parse_model(_PROBE), device, threads=1).run({"x": np.zeros(4, np.float32)})
     except DevplaceError as error:
         return str(error)
     return ""

@@ -1,4 +1,4 @@
-"""The programs of one executor. One normally serves every call; some calls need the model prepared another way."""
+"""The loaded models of one executor. One normally serves every call; some calls need the model prepared another way."""
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,10 +10,9 @@ import numpy as np
 from devplace import tracing
 from devplace.devices import Stream
 from devplace.errors import ConversionError, DataError, DevplaceError, RunError, UsageError
-from devplace.runtime.device_tensors import DeviceTensor
-from devplace.runtime.loader import Loader
-from devplace.runtime.programs import Program, Workspace
-from devplace.runtime.sessions import SessionSettings
+from devplace.runtime.loaded import LoadedModel, Workspace
+from devplace.runtime.loading import ModelLoader
+from devplace.runtime.ort import DeviceTensor, SessionSettings
 from devplace.runtime.sources import Conversion, UnknownInputs
 from devplace.tensors import InputSpecs
 
@@ -23,14 +22,14 @@ _MAX_VARIANTS = 16
 class Variants:
     """A model is prepared again for inputs of other ranks, for a fed weight, for a CUDA stream and for a trace."""
 
-    def __init__(self, loader: Loader, conversion: Conversion, settings: SessionSettings) -> None:
+    def __init__(self, loader: ModelLoader, conversion: Conversion, settings: SessionSettings) -> None:
         self._loader, self._conversion, self._settings = loader, conversion, settings
         self.source = loader.source
-        self._others: dict[Hashable, Program | DevplaceError] = {}
+        self._others: dict[Hashable, LoadedModel | DevplaceError] = {}
         self._lock = threading.Lock()
         self._trace = tracing.active()
-        self._main: Program | None = None
-        self._latest: Program | None = None
+        self._main: LoadedModel | None = None
+        self._latest: LoadedModel | None = None
         self.readable: Sequence[str]
         try:
             self._main = loader.load(conversion, settings)
@@ -43,14 +42,16 @@ class Variants:
         return self._main is not None
 
     @property
-    def main(self) -> Program:
-        """For a net that does not tell its inputs, the program of the latest call."""
-        if (program := self._main or self._latest) is None:
+    def main(self) -> LoadedModel:
+        """For a net that does not tell its inputs, the model of the latest call."""
+        if (loaded := self._main or self._latest) is None:
             raise ConversionError(*self._problems)
-        return program
+        return loaded
 
-    def admit(self, inputs: Mapping[str, Any], stream: Stream | None) -> tuple[Program, Workspace, Mapping[str, Any]]:
-        """The program for these inputs, and the inputs as it takes them."""
+    def admit(
+        self, inputs: Mapping[str, Any], stream: Stream | None
+    ) -> tuple[LoadedModel, Workspace, Mapping[str, Any]]:
+        """The loaded model for these inputs, and the inputs as it takes them."""
         if stream is None and (main := self._main) is not None and type(inputs) is dict and tracing.active() is None:
             workspace = main.known(inputs)
             if workspace is not None and workspace.is_exact:
@@ -63,40 +64,40 @@ class Variants:
         if stream is not None and cuda_stream is not None and stream.device != self._settings.device:
             raise UsageError(f"a model on {self._settings.device} cannot run on {stream!r}. Use one of its own device.")
         if self._main is None:
-            program = self._latest = self._for_unknown_inputs(inputs, cuda_stream)
-            return program, *program.admit(inputs)
+            loaded = self._latest = self._for_unknown_inputs(inputs, cuda_stream)
+            return loaded, *loaded.admit(inputs)
         is_plain = cuda_stream is None and tracing.active() in (None, self._trace)
-        program = self._main if is_plain else self._load({}, cuda_stream)
+        loaded = self._main if is_plain else self._load({}, cuda_stream)
         try:
-            return program, *program.admit(inputs)
+            return loaded, *loaded.admit(inputs)
         except DataError as mismatch:
-            if not (specs := self._differing(program, inputs)):
+            if not (specs := self._differing(loaded, inputs)):
                 raise
             try:
-                program = self._load(specs, cuda_stream)
+                loaded = self._load(specs, cuda_stream)
             except (ConversionError, RunError, UsageError) as error:
-                if fed := ", ".join(repr(name) for name in specs if name not in program.session.inputs):
+                if fed := ", ".join(repr(name) for name in specs if name not in loaded.program.inputs):
                     raise DataError(f"cannot feed the weight {fed} with what was given: {error}") from None
                 raise mismatch from None
-        return program, *program.admit(inputs)
+        return loaded, *loaded.admit(inputs)
 
-    def _differing(self, program: Program, inputs: Mapping[str, Any]) -> InputSpecs:
+    def _differing(self, loaded: LoadedModel, inputs: Mapping[str, Any]) -> InputSpecs:
         """The weights among the inputs, and the inputs whose rank is not the one that was inferred."""
         specs: dict[str, Any] = {}
         for name, array in _arrays(inputs).items():
-            spec = program.session.inputs.get(name)
-            if spec is None and name in program.facts.weights:
+            spec = loaded.program.inputs.get(name)
+            if spec is None and name in loaded.facts.weights:
                 specs[name] = ("float32" if array.dtype.kind == "f" else array.dtype.name, array.shape)
             elif spec is not None and self._is_inferred(name) and len(spec.shape or ()) != len(array.shape):
                 specs[name] = (spec.dtype.name, (None,) * len(array.shape))
         # Naming some inputs changes how the others are inferred.
-        inferred = {name: spec for name, spec in program.session.inputs.items() if self._is_inferred(name)}
+        inferred = {name: spec for name, spec in loaded.program.inputs.items() if self._is_inferred(name)}
         return specs and {**inferred, **specs}
 
     def _is_inferred(self, name: str) -> bool:
         return self.source.is_caffe2 and name not in self._conversion.inputs
 
-    def _for_unknown_inputs(self, inputs: Mapping[str, Any], cuda_stream: int | None) -> Program:
+    def _for_unknown_inputs(self, inputs: Mapping[str, Any], cuda_stream: int | None) -> LoadedModel:
         arrays = {name: array for name, array in _arrays(inputs).items() if self._is_inferred(name)}
         shapes = {name: (None,) * len(array.shape) for name, array in arrays.items()}
         try:
@@ -106,7 +107,7 @@ class Variants:
             narrow = {name: "float32" if x.dtype.kind == "f" else x.dtype.name for name, x in arrays.items()}
             return self._load({name: (narrow[name], array.shape) for name, array in arrays.items()}, cuda_stream)
 
-    def _load(self, specs: InputSpecs, cuda_stream: int | None) -> Program:
+    def _load(self, specs: InputSpecs, cuda_stream: int | None) -> LoadedModel:
         specs = dict(sorted(specs.items()))
         key: tuple[Any, ...] = (tuple(specs.items()), cuda_stream, tracing.active())
         if (found := self._others.get(key)) is None:

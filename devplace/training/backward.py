@@ -13,15 +13,14 @@ from devplace.autodiff import differentiate
 from devplace.devices import CPU
 from devplace.distributed import Strategy
 from devplace.graph import Builder
-from devplace.runtime.device_tensors import Tensor
-from devplace.runtime.providers import default_threads
-from devplace.runtime.sessions import SessionSettings
+from devplace.runtime.ort import SessionSettings, Tensor
+from devplace.runtime.ort.providers import default_threads
 from devplace.training.loader import Batch
 from devplace.training.optim.updates import Updates
 from devplace.training.packing import Packing
 from devplace.training.passes.sizing import apply_masks
 from devplace.training.passes.stages import Stage, cut_after, cut_at_sums
-from devplace.training.programs import Program
+from devplace.training.programs import Stages
 from devplace.training.settings import Settings
 from devplace.training.statistics import RunningStatistics
 from devplace.training.task import LOSS, Task
@@ -56,9 +55,9 @@ class Backward:
         self.synchronised = settings.sync_batch_norm and ranks > 1 and bool(task.trainable.batch_norms)
         self._graphs = {usual_size: self._forward(usual_size)}
         self.packing = Packing(task.shapes(task.trainable.parameters), self._graphs[usual_size].layouts)
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[int, Stages] = {}
 
-    def attach(self, strategy: Strategy, updates: Updates, statistics: RunningStatistics) -> Program:
+    def attach(self, strategy: Strategy, updates: Updates, statistics: RunningStatistics) -> Stages:
         """Bind to the memory of a strategy that has started. Gives the program for the usual share."""
         self._strategy, self._updates, self._statistics = strategy, updates, statistics
         self._earlier = np.empty_like(strategy.gradient) if self._accumulates else None
@@ -102,7 +101,7 @@ class Backward:
                 sums[...] = 0
                 self._strategy.communicator.allreduce(sums)
 
-    def _after_stage(self, program: Program) -> Callable[[int], None]:
+    def _after_stage(self, program: Stages) -> Callable[[int], None]:
         def exchange(stage: int) -> None:
             if (sums := program.sums[stage]) is not None:
                 self._strategy.communicator.allreduce(sums)
@@ -123,7 +122,7 @@ class Backward:
             threads = self._sessions.threads or default_threads() or os.cpu_count() or 1
             return forward_graph(self._task, size, tuned=self._tuned, synchronised=self.synchronised, threads=threads)
 
-    def _program(self, size: int) -> Program:
+    def _program(self, size: int) -> Stages:
         forward = self._graphs.pop(size, None) or self._forward(size)
         gradients = {name: f"training/gradient of {name}" for name in self.packing.slices}
         with tracing.span("differentiate"):
@@ -143,7 +142,7 @@ class Backward:
         # The idle threads of one stage would take the cores from the next.
         sessions = self._sessions if len(stages) == 1 else replace(self._sessions, spin=False)
         own = [*(value.name or "" for value in model.graph.inputs), LOSS]
-        self._programs[size] = Program(stages, own, memory, sessions, self._fallback)
+        self._programs[size] = Stages(stages, own, memory, sessions, self._fallback)
         return self._programs[size]
 
 

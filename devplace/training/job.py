@@ -16,7 +16,7 @@ from devplace.errors import DeviceError, UsageError
 from devplace.files import PathLike
 from devplace.graph.files import load_onnx
 from devplace.net import Model, load
-from devplace.runtime.providers import device_for_rank
+from devplace.runtime.ort.providers import device_for_rank
 from devplace.runtime.sources import find_onnx_file
 from devplace.training.feed import Feed
 from devplace.training.model.caffe2_source import Caffe2Source

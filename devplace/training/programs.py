@@ -1,20 +1,16 @@
 """A graph loaded into ONNX Runtime as one session for each stage, and bound once to the caller's memory."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
 
 from devplace.devices import CPU
-from devplace.errors import DevplaceWarning
-from devplace.runtime.device_tensors import DeviceTensor, Tensor
-from devplace.runtime.preparation import prepare, serialized
-from devplace.runtime.sessions import Session, SessionSettings
+from devplace.runtime.ort import DeviceTensor, Program, SessionSettings, Tensor, warn_of_surprises
 from devplace.tensors import Array, TensorSpec
 from devplace.training.passes.stages import Stage
 
 
-class Program:
+class Stages:
     """The inputs and outputs named in `own` that are not in `memory` get arrays on the host, in `arrays`."""
 
     def __init__(
@@ -25,7 +21,17 @@ class Program:
         settings: SessionSettings,
         fallback: Sequence[str],
     ) -> None:
-        self.sessions = [_open(stage, settings, fallback) for stage in stages]
+        self.sessions = [
+            Program.of(
+                stage.model,
+                settings.device,
+                threads=settings.threads,
+                fallback=fallback,
+                spin=settings.spin,
+                pooled=settings.pooled,
+            )
+            for stage in stages
+        ]
         self._device = settings.device
         specs = {name: spec for each in self.sessions for name, spec in {**each.inputs, **each.outputs}.items()}
         own = [name for name in own if name in specs and name not in memory]
@@ -59,25 +65,12 @@ class Program:
             binding.bind({name: tensor for name, tensor in inputs.items() if name in session.inputs})
 
     def warn_of_surprises(self) -> None:
-        """As a session does, but of the stages together."""
-        for entry in self.sessions[0].plan.unmatched:
-            if all(entry in session.plan.unmatched for session in self.sessions):
-                message = f"the fallback entry {entry!r} matches no operator. Check its spelling."
-                warnings.warn(message, DevplaceWarning, stacklevel=2)
-        if self._device != CPU and not any(str(self._device) in each.assignment.counts for each in self.sessions):
-            message = f"no node runs on {self._device}: each is pinned to the CPU or has no kernel there."
-            warnings.warn(message, DevplaceWarning, stacklevel=2)
+        warn_of_surprises(*self.sessions)
 
     def _allocate(self, spec: TensorSpec) -> Tensor:
         array = np.zeros(_shape(spec), spec.dtype)
         stays_on_host = self._device == CPU or spec.dtype != np.float32 or not array.size
         return array if stays_on_host else DeviceTensor.from_array(array, self._device)
-
-
-def _open(stage: Stage, settings: SessionSettings, fallback: Sequence[str]) -> Session:
-    pinned, plan = prepare(stage.model, settings.device, fallback)
-    with serialized(pinned) as content:
-        return Session(content, plan, settings)
 
 
 def _bind_sums(stage: Stage, specs: Mapping[str, TensorSpec], bound: dict[str, Tensor]) -> Array:

@@ -13,8 +13,7 @@ from devplace.data.sampler import share_of
 from devplace.devices import Device
 from devplace.distributed import Communicator, StopSignals
 from devplace.errors import DevplaceWarning, TrainingError
-from devplace.runtime import providers
-from devplace.runtime.sessions import SessionSettings
+from devplace.runtime.ort import SessionSettings, providers
 from devplace.tensors import Array
 from devplace.training.backward import Backward
 from devplace.training.callbacks.evaluation import Evaluator

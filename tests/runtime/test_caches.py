@@ -15,7 +15,8 @@ import pytest
 import devplace
 from devplace import Executor, Model, Net, Op, tracing
 from devplace.errors import DevplaceWarning, FileError, UsageError
-from devplace.runtime import DiskCache, ExecutorCache, keys, loader
+from devplace.runtime import DiskCache, ExecutorCache, loading
+from devplace.runtime.cache import keys
 from tests.support.onnx_models import conv_net, dense, normal, parse
 from tests.support.webgpu import use_webgpu
 
@@ -135,8 +136,8 @@ def test_a_large_settled_file_is_read_once(tmp_path, monkeypatch):
 
 def test_a_file_that_changes_while_it_is_converted_is_not_cached(tmp_path, monkeypatch):
     onnx.save(dense(WEIGHT), path := tmp_path / "model.onnx")
-    convert = loader.Loader._convert
-    monkeypatch.setattr(loader.Loader, "_convert", lambda *a: onnx.save(dense(-WEIGHT), path) or convert(*a))
+    convert = loading.ModelLoader._convert
+    monkeypatch.setattr(loading.ModelLoader, "_convert", lambda *a: onnx.save(dense(-WEIGHT), path) or convert(*a))
     with pytest.raises(FileError, match="has changed"):
         Executor(path, cache=False)
     assert not DiskCache().entries()
@@ -200,7 +201,7 @@ def test_a_conversion_s_warning_is_repeated_on_a_hit():
 def test_a_net_that_does_not_tell_its_inputs_is_not_read_again(monkeypatch):
     model, feeds = Model(Net((Op.make("Div", ["a", "b"], "c"),))), {"a": np.int32([7]), "b": np.int32([2])}
     Executor(model, cache=False).run(feeds)
-    monkeypatch.delattr(loader.Loader, "_convert")
+    monkeypatch.delattr(loading.ModelLoader, "_convert")
     assert Executor(model, cache=False).run(feeds)["c"].tolist() == [3]
 
 

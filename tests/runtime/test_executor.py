@@ -12,7 +12,7 @@ import pytest
 import devplace
 from devplace import Executor, Model, Net, Op, Stream, tracing
 from devplace.errors import ConversionError, DataError, DevplaceError, GraphError, RunError, UsageError
-from devplace.runtime import DeviceTensor, ExecutorCache, programs
+from devplace.runtime import DeviceTensor, ExecutorCache, loaded
 from tests.support.onnx_models import dense, normal, parse
 from tests.support.webgpu import use_webgpu
 
@@ -232,7 +232,7 @@ def test_futures_serve_asyncio():
 
 
 def test_sixteen_threads_with_bad_requests_and_evictions_each_get_their_own_answer(monkeypatch):
-    monkeypatch.setattr(programs, "_MAX_WORKSPACES", 4)
+    monkeypatch.setattr(loaded, "_MAX_WORKSPACES", 4)
     models = [parse(LOOKUP.replace("{0,", f"{{{first},")) for first in range(3)]
     cache = ExecutorCache()
     shared = Executor(models[0], cache=cache, threads=1, max_pending=32)

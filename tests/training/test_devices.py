@@ -74,14 +74,14 @@ def test_a_convolutional_nets_training_graph_lies_on_cuda_but_for_its_pins():
     # The stand-in libraries have no cuDNN, so this stops before the first step.
     script = """if True:
         import json, sys, tempfile, devplace
-        from devplace.training.programs import Program
+        from devplace.training.programs import Stages
 
         def report(program):
             [session] = program.sessions
             print(json.dumps(session.assignment.to_json()))
             sys.exit()
 
-        Program.run = lambda program, *_: report(program)
+        Stages.run = lambda program, *_: report(program)
         with tempfile.TemporaryDirectory() as folder:
             devplace.Trainer(*sys.argv[1:], device="cuda", fallback=["MaxPool"]).fit(folder)"""
     assignment = run_over_cuda_stub(script, DIGITS, DIGITS / "train.npz")

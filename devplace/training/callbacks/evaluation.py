@@ -7,11 +7,11 @@ import numpy as np
 from devplace import tracing
 from devplace.data.sampler import share_of
 from devplace.distributed import Communicator
-from devplace.runtime.sessions import SessionSettings
+from devplace.runtime.ort import SessionSettings
 from devplace.tensors import Array
 from devplace.training.feed import Feed
 from devplace.training.passes.stages import Stage
-from devplace.training.programs import Program
+from devplace.training.programs import Stages
 from devplace.training.reports import Evaluation
 from devplace.training.settings import Settings
 from devplace.training.task import LOSS, Task
@@ -36,7 +36,7 @@ class Evaluator:
         mine = share_of(len(feed), communicator.rank, communicator.size)
         self._batches = [mine[start : start + size] for start in range(0, len(mine), size)]
         task.require_sizes({len(batch) for batch in self._batches})
-        self._programs: dict[int, Program] = {}
+        self._programs: dict[int, Stages] = {}
 
     def run(self, weights: Mapping[str, Array]) -> Evaluation:
         """Collective. `weights` are the parameters and the running statistics, as the model stores them."""
@@ -56,11 +56,11 @@ class Evaluator:
         samples, loss, correct = totals.tolist()
         return Evaluation(int(samples), loss / samples, correct / samples if self._task.objective.classes else None)
 
-    def _program(self, size: int, weights: Mapping[str, Array]) -> Program:
+    def _program(self, size: int, weights: Mapping[str, Array]) -> Stages:
         g = self._task.sized(size, weights)
         accuracy = self._task.objective.accuracy(g)
         g.output(LOSS, self._task.objective.loss(g))
         if accuracy is not None:
             g.output(_ACCURACY, accuracy)
         own = [*self._task.columns, LOSS, _ACCURACY]
-        return Program([Stage(g.finish())], own, weights, self._sessions, self._fallback)
+        return Stages([Stage(g.finish())], own, weights, self._sessions, self._fallback)

@@ -13,9 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from devplace.devices import Device
 from devplace.distributed import Strategy
 from devplace.graph import Builder
-from devplace.runtime.bindings import Binding
-from devplace.runtime.device_tensors import DeviceTensor
-from devplace.runtime.sessions import open_session
+from devplace.runtime.ort import Binding, DeviceTensor, Program
 from devplace.tensors import Array
 from devplace.training.optim.optimizers import Optimizer
 
@@ -128,4 +126,4 @@ class ResidentParameters:
             values.append(g.op(op_type, *(values[number] for number in operands)) if op_type else next(unread))
         for index, number in enumerate(recipe.results):
             g.output(f"new {index}", values[number])
-        return open_session(g.finish(), self._device, threads=1).bind()
+        return Program.of(g.finish(), self._device, threads=1).bind()

@@ -7,7 +7,7 @@ import numpy as np
 from devplace import distributed
 from devplace.devices import Device
 from devplace.distributed.strategy import BLOCK
-from devplace.runtime.device_tensors import Tensor
+from devplace.runtime.ort import Tensor
 from devplace.training.optim.optimizers import Optimizer
 from devplace.training.optim.resident import ResidentParameters
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from devplace.graph.row_tracking import RowCount, Rows, Rule, Size, dims, rank, require
 from devplace.registry import Registry
-from devplace.runtime.row_tracking import Batch, Rows, Rule, Size, dims, rank, require
 
 RULES: Registry[Rule] = Registry("row rule")
 
@@ -109,14 +109,14 @@ def flatten(rows: Rows, node: ir.Node) -> int:
 def reshape(rows: Rows, node: ir.Node) -> int:
     require(node.inputs[0] in rows.axes and len(node.inputs) == 2)
     axis, old = rows.axes[node.inputs[0]], dims(node.inputs[0])
-    old[axis] = Batch.SIZE
+    old[axis] = RowCount.SIZE
     copies = not rows.setting(node, "allowzero")
     target = rows.elements(node.inputs[1])
     new = [old[place] if size == 0 and copies and place < len(old) else size for place, size in enumerate(target)]
-    require(new.count(Batch.SIZE) == 1 or (Batch.SIZE not in new and -1 in new))
-    new_axis = new.index(Batch.SIZE if Batch.SIZE in new else -1)
+    require(new.count(RowCount.SIZE) == 1 or (RowCount.SIZE not in new and -1 in new))
+    new_axis = new.index(RowCount.SIZE if RowCount.SIZE in new else -1)
     require(_same_product(old[:axis], new[:new_axis]))
-    require(Batch.SIZE in new or _same_product(old[axis + 1 :], new[new_axis + 1 :]))
+    require(RowCount.SIZE in new or _same_product(old[axis + 1 :], new[new_axis + 1 :]))
     return new_axis
 
 
@@ -192,9 +192,9 @@ def resize(rows: Rows, node: ir.Node) -> int:
     axis, extents = rows.axes[data], rows.elements(extent)
     resized = _axes(node, rows.setting(node, "axes", None, range(rank(data))))
     require(len(extents) == len(resized))
-    unchanged = Batch.SIZE if len(node.inputs) == 4 else 1
+    unchanged = RowCount.SIZE if len(node.inputs) == 4 else 1
     for place, size in zip(resized, extents, strict=True):
-        require(size == unchanged if place == axis else size is not Batch.SIZE)
+        require(size == unchanged if place == axis else size is not RowCount.SIZE)
     # Interpolation would weigh in the next row by zero, which is not nothing if that row holds an infinity.
     require(rows.setting(node, "mode", None, "nearest") == "nearest" or (axis == 0 and rank(data) >= 4))
     return axis
@@ -213,8 +213,8 @@ def expand(rows: Rows, node: ir.Node) -> int:
     target = rows.elements(shape)
     total = max([len(target), *map(rank, data)])
     target = [*[1] * (total - len(target)), *target]
-    axis = _broadcast(rows, data, total, target.index(Batch.SIZE) if Batch.SIZE in target else None)
-    require(target.pop(axis) in (1, Batch.SIZE) and Batch.SIZE not in target)
+    axis = _broadcast(rows, data, total, target.index(RowCount.SIZE) if RowCount.SIZE in target else None)
+    require(target.pop(axis) in (1, RowCount.SIZE) and RowCount.SIZE not in target)
     return axis
 
 

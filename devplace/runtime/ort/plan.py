@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from devplace.devices import CPU, Device, backend_of
+from devplace.errors import RunError
+from devplace.runtime.ort.engine import failing_node, plain_message
 from devplace.tensors import TensorSpec
 
 _LONGEST_FUSION = 5
@@ -34,7 +37,7 @@ class NodePlan(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ModelPlan:
     inputs: Mapping[str, TensorSpec]
     outputs: Mapping[str, TensorSpec]
     nodes: Sequence[NodePlan]
@@ -55,6 +58,21 @@ class Plan:
             node = self._by_output.get(node.first_input)
         return named
 
+    def culprit(self, error: Exception) -> str:
+        """What an error of ONNX Runtime blames, in the terms of the source net."""
+        name, kernel = failing_node(error)
+        node = self.origin(name, kernel)
+        return f"the operator {node.source}" if node else f"the node {name!r}" if name else "the model"
+
+    def failure(self, error: Exception, device: Device) -> RunError:
+        """An error of a run, with a remedy."""
+        message, remedy = plain_message(error), "Check the inputs' shapes and values."
+        if "Failed to allocate" in message or "bad_alloc" in message:
+            remedy = "Use a smaller input or batch."
+        elif device != CPU and "NOT_IMPLEMENTED" in str(error):
+            remedy = f"Keep it on the CPU with `fallback=`. {backend_of(device).remedy}".strip()
+        return RunError(f"{self.culprit(error)} failed: {message}. {remedy}")
+
     @cached_property
     def _by_output(self) -> dict[str, NodePlan]:
         return {node.first_output: node for node in self.nodes if node.first_output}
@@ -71,7 +89,7 @@ class Plan:
         return {**signature, "nodes": self.nodes, "unmatched": self.unmatched}
 
     @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Plan":
+    def from_json(cls, data: Mapping[str, Any]) -> "ModelPlan":
         def specs(named: Mapping[str, Any]) -> dict[str, TensorSpec]:
             return {
                 name: TensorSpec(np.dtype(dtype), None if shape is None else tuple(shape))
@@ -101,7 +119,7 @@ class Assignment:
     nodes: Sequence[NodeAssignment]
 
     @classmethod
-    def compare(cls, plan: Plan, device: str, actual: Mapping[str, str]) -> "Assignment":
+    def compare(cls, plan: ModelPlan, device: str, actual: Mapping[str, str]) -> "Assignment":
         """`actual` maps the names of ONNX Runtime's nodes to devices."""
         found = {node.name: where for name, where in actual.items() if (node := plan.origin(name))} | dict(actual)
         nodes = []

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import accumulate, combinations, pairwise
 from typing import Any, NamedTuple
 
@@ -11,9 +11,7 @@ import numpy as np
 from devplace.data.conforming import conform
 from devplace.devices import CPU
 from devplace.errors import DataError, RunError, suggestion
-from devplace.runtime.bindings import Binding
-from devplace.runtime.device_tensors import DeviceTensor, Tensor
-from devplace.runtime.sessions import Session
+from devplace.runtime.ort import DeviceTensor, Program, Tensor
 from devplace.tensors import Array
 
 _MAX_WORKSPACES = 256
@@ -42,12 +40,13 @@ class Workspace:
     rows: int
     group: str | None
     """Calls of one group can be joined. None for a call that must run alone."""
-    idle_bindings: list[Binding] = field(default_factory=list)
 
 
-class Program:
-    def __init__(self, session: Session, facts: Facts) -> None:
-        self.session = session
+class LoadedModel:
+    """A program, what is known of its model, and the checks that inputs of each type and shape have passed."""
+
+    def __init__(self, program: Program, facts: Facts) -> None:
+        self.program = program
         self.facts = facts
         self._workspaces: dict[Hashable, Workspace] = {}
         self._lock = threading.Lock()
@@ -72,31 +71,20 @@ class Program:
     def run(
         self, workspace: Workspace, feeds: Mapping[str, Any], out: Mapping[str, Tensor] | None, keep_on_device: bool
     ) -> dict[str, Any]:
-        session = self.session
+        program = self.program
         if workspace.on_host and not out and not keep_on_device:
-            return session.run(feeds)
+            return program.run(feeds)
         out = out or {}
         _refuse_overlap(feeds, out)
-        feeds = {
-            name: x if isinstance(x, DeviceTensor) else np.require(x, None, ["C", "A"]) for name, x in feeds.items()
-        }
-        try:
-            binding = workspace.idle_bindings.pop()
-        except IndexError:
-            binding = session.bind()
-        try:
-            targets = dict.fromkeys(session.outputs, session.device if keep_on_device else CPU)
-            made = binding.bind(feeds, {**targets, **out}).run()
-        finally:
-            binding.clear()
-            workspace.idle_bindings.append(binding)
+        targets = dict.fromkeys(program.outputs, program.device if keep_on_device else CPU)
+        made = program.bind(outputs={**targets, **out}).run(feeds)
         if keep_on_device:
             made = {name: DeviceTensor.over(x) if isinstance(x, np.ndarray) else x for name, x in made.items()}
-        return {name: out[name] if name in out else made[name] for name in session.outputs}
+        return {name: out[name] if name in out else made[name] for name in program.outputs}
 
     def run_joined(self, calls: Sequence[Mapping[str, Array]], rows: Sequence[int]) -> list[dict[str, Array]]:
         """One run for calls of one group, which have so many rows each."""
-        joined = self.session.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
+        joined = self.program.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
         edges = [0, *accumulate(rows)]
         results: list[dict[str, Array]] = [{} for _ in calls]
         for name, array in joined.items():
@@ -110,7 +98,7 @@ class Program:
         return results
 
     def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        specs = self.session.inputs
+        specs = self.program.inputs
         takes = ", ".join(f"{name!r} as {spec}" for name, spec in specs.items()) or "no input"
         for name in inputs:
             if name not in specs and name not in self.facts.readable:

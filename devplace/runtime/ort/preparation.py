@@ -13,14 +13,15 @@ from devplace.devices import CPU, Device, FallbackList
 from devplace.graph import metadata
 from devplace.graph.files import save_onnx
 from devplace.graph.pins import pin_nodes, source_operator
-from devplace.runtime.plan import NodePlan, Plan
+from devplace.graph.row_tracking import infer_shapes
+from devplace.runtime.ort.plan import ModelPlan, NodePlan
 from devplace.tensors import TensorSpec
 
 # A session keeps the bytes that it was given, so larger models go through a file.
 _IN_MEMORY_BYTES = 16 << 20
 
 
-def prepare(model: ir.Model | onnx.ModelProto, device: Device, fallback: Iterable[str]) -> tuple[ir.Model, Plan]:
+def prepare(model: ir.Model | onnx.ModelProto, device: Device, fallback: Iterable[str]) -> tuple[ir.Model, ModelPlan]:
     """A copy of `model` that shares its weights, in which every node has a pin and a name of its own."""
     model = model.clone() if isinstance(model, ir.Model) else ir.from_proto(model)
     if device != CPU and any(value.type is None for node in model.graph for value in node.outputs if value.name):
@@ -40,14 +41,7 @@ def prepare(model: ir.Model | onnx.ModelProto, device: Device, fallback: Iterabl
         nodes[node.name] = NodePlan(node.name, node.op_type, *ends, *source, *placement)
     inputs = _specs(value for value in model.graph.inputs if value.name not in model.graph.initializers)
     unmatched = [] if device == CPU else listed.unmatched
-    return model, Plan(inputs, _specs(model.graph.outputs), list(nodes.values()), unmatched)
-
-
-def infer_shapes(model: ir.Model) -> None:
-    """Fill in the types and shapes that can be known."""
-    from onnx_ir.passes.common import ShapeInferencePass
-
-    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+    return model, ModelPlan(inputs, _specs(model.graph.outputs), list(nodes.values()), unmatched)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from devplace.devices import Backend, Device, backend_of
 from devplace.errors import DeviceError
-from devplace.runtime.engine import ort, plain_message
+from devplace.runtime.ort.engine import ort, plain_message
 
 CPU_PROVIDER = "CPUExecutionProvider"
 CUDA_PROVIDER = "CUDAExecutionProvider"

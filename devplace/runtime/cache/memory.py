@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from devplace import tracing
 from devplace.errors import UsageError
-from devplace.runtime.programs import Program
+from devplace.runtime.loaded import LoadedModel
 
 
 class CacheStatistics(NamedTuple):
@@ -26,7 +26,7 @@ class ExecutorCache:
 
     def __init__(self, max_bytes: int = 1 << 30) -> None:
         self._lock = threading.Lock()
-        self._entries: OrderedDict[str, Program] = OrderedDict()
+        self._entries: OrderedDict[str, LoadedModel] = OrderedDict()
         self._loading: dict[str, threading.Event] = {}
         self._hits = self._misses = self._evictions = self._bytes = 0
         self.max_bytes = max_bytes
@@ -48,37 +48,37 @@ class ExecutorCache:
         with self._lock:
             return CacheStatistics(self._hits, self._misses, self._evictions, len(self._entries), self._bytes)
 
-    def get(self, key: str, load: Callable[[], Program]) -> Program:
+    def get(self, key: str, load: Callable[[], LoadedModel]) -> LoadedModel:
         """The entry for `key`. Threads that miss it together wait for one `load`."""
         while True:
             with self._lock:
-                if (program := self._entries.get(key)) is not None:
+                if (loaded := self._entries.get(key)) is not None:
                     self._entries.move_to_end(key)
                     self._hits += 1
                     tracing.instant("memory cache hit", "cache")
-                    return program
-                if (loaded := self._loading.get(key)) is None:
-                    loaded = self._loading[key] = threading.Event()
+                    return loaded
+                if (done := self._loading.get(key)) is None:
+                    done = self._loading[key] = threading.Event()
                     self._misses += 1
                     break
-            loaded.wait()
+            done.wait()
         try:
-            program = load()
+            loaded = load()
             with self._lock:
-                if program.facts.shareable and program.facts.nbytes <= self._max_bytes:
-                    self._entries[key] = program
-                    self._bytes += program.facts.nbytes
+                if loaded.facts.shareable and loaded.facts.nbytes <= self._max_bytes:
+                    self._entries[key] = loaded
+                    self._bytes += loaded.facts.nbytes
                     self._evict()
-            return program
+            return loaded
         finally:
             with self._lock:
                 del self._loading[key]
-            loaded.set()
+            done.set()
 
     def invalidate(self, key: str) -> None:
         with self._lock:
-            if (program := self._entries.pop(key, None)) is not None:
-                self._bytes -= program.facts.nbytes
+            if (loaded := self._entries.pop(key, None)) is not None:
+                self._bytes -= loaded.facts.nbytes
 
     def clear(self) -> None:
         with self._lock:

@@ -9,12 +9,12 @@ import numpy as np
 import onnx_ir as ir
 
 
-class Batch(Enum):
+class RowCount(Enum):
     SIZE = "the number of rows"
 
 
-Size = int | str | Batch | None
-"""An element of a shape. Any but `Batch.SIZE` is the same for a call alone and for calls joined."""
+Size = int | str | RowCount | None
+"""An element of a shape. Any but `RowCount.SIZE` is the same for a call alone and for calls joined."""
 
 
 class Unproved(Exception):
@@ -42,7 +42,7 @@ class Rows:
         return self.axes[node.inputs[0]]
 
     def is_fixed(self, value: ir.Value | None) -> bool:
-        return value not in self.axes and Batch.SIZE not in self.sizes.get(value, ())
+        return value not in self.axes and RowCount.SIZE not in self.sizes.get(value, ())
 
     def elements(self, value: ir.Value | None) -> list[Size]:
         """Of a scalar or a short vector of integers that does not depend on the rows' content."""
@@ -73,6 +73,13 @@ Rule = Callable[[Rows, ir.Node], int]
 _LONGEST_SHAPE = 64
 
 
+def infer_shapes(model: ir.Model) -> None:
+    """Fill in the types and shapes that can be known."""
+    from onnx_ir.passes.common import ShapeInferencePass
+
+    ShapeInferencePass(check_type=False, strict_mode=False)(model)
+
+
 def dims(value: ir.Value | None) -> list[Size]:
     if value is None or value.shape is None:
         raise Unproved
@@ -88,7 +95,7 @@ def follow_sizes(rows: Rows, node: ir.Node) -> bool:
     first = node.inputs[0]
     if node.op_type == "Shape" and first in rows.axes:
         shape = dims(first)
-        shape[rows.axes[first]] = Batch.SIZE
+        shape[rows.axes[first]] = RowCount.SIZE
         result = shape[rows.setting(node, "start") : rows.setting(node, "end")]
     elif any(value in rows.axes for value in node.inputs) or not all(
         value.shape is not None and len(value.shape) <= 1 for value in node.outputs

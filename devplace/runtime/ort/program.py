@@ -1,4 +1,4 @@
-"""ONNX Runtime sessions that run where they were asked to, and can say where each node went."""
+"""A model in an ONNX Runtime session, which runs where it was asked to, and can say where each node went."""
 
 import ctypes
 import functools
@@ -16,12 +16,12 @@ from devplace import tracing
 from devplace.arguments import require
 from devplace.devices import CPU, Device, backend_of
 from devplace.devices.forks import after_fork
-from devplace.errors import DeviceError, DevplaceError, DevplaceWarning, RunError, UsageError
-from devplace.runtime import profiles, providers
-from devplace.runtime.bindings import Binding
-from devplace.runtime.device_tensors import Tensor
-from devplace.runtime.engine import failing_node, ort, plain_message
-from devplace.runtime.plan import Assignment, Plan
+from devplace.errors import DeviceError, DevplaceWarning, RunError, UsageError
+from devplace.runtime.ort import profiles, providers
+from devplace.runtime.ort.binding import Binding
+from devplace.runtime.ort.engine import ort, plain_message
+from devplace.runtime.ort.plan import Assignment, ModelPlan
+from devplace.runtime.ort.tensors import Tensor
 from devplace.tensors import Array
 
 if TYPE_CHECKING:
@@ -56,6 +56,7 @@ class SessionSettings:
     device: Device = CPU
     threads: int | None = None
     spin: bool = True
+    """Idle threads poll for work, which is faster unless other processes need the cores."""
     cuda_stream: int | None = None
     pooled: bool = False
     """Its working memory on the host comes from one pool of the process. That suits sessions that take turns."""
@@ -66,36 +67,16 @@ class SessionSettings:
             raise UsageError(f"cannot run on {self.threads} threads. Give 1 or more, or leave it out to use each core.")
 
 
-def open_session(
-    model: "ir.Model | onnx.ModelProto",
-    device: str | Device = CPU,
-    *,
-    threads: int | None = None,
-    fallback: Iterable[str] = (),
-    spin: bool = True,
-) -> "Session":
-    """A session for `model`, which is left as it is. Its pins hold, and `fallback` adds more.
+class Program:
+    """A model loaded on a device, for inputs of any shapes that it allows. Many threads may `run` it at once.
 
-    Idle threads `spin` while they wait for work, which is faster unless other processes need the cores. A session that
-    is opened while a trace is being recorded puts its operators on it.
+    One that is loaded while a trace is being recorded puts its operators on it.
     """
-    from devplace.runtime.preparation import prepare, serialized
-
-    settings = SessionSettings(providers.require(device), threads, spin)
-    pinned, plan = prepare(model, settings.device, fallback)
-    with serialized(pinned) as content:
-        session = Session(content, plan, settings)
-    session.warn_of_surprises()
-    return session
-
-
-class Session:
-    """A loaded model. `run` may be called from many threads at once."""
 
     def __init__(
         self,
         content: bytes | Path,
-        plan: Plan,
+        plan: ModelPlan,
         settings: SessionSettings,
         *,
         optimized: bool = False,
@@ -106,56 +87,60 @@ class Session:
         self.device = settings.device
         self.inputs = plan.inputs
         self.outputs = plan.outputs
-        self.guard = providers.guard(self.device)
+        self._guard = providers.guard(self.device)
         self._output_names = list(plan.outputs)
         options = _options(settings, optimized, save_optimized)
+        # ONNX Runtime keeps a pattern for every shape that it has seen, and each allocates all that a run uses again.
+        options.enable_mem_pattern = not settings.pooled and all(x.nbytes is not None for x in plan.inputs.values())
         if trace := tracing.active():
             folder = tempfile.mkdtemp(prefix="devplace-")
             weakref.finalize(trace, shutil.rmtree, folder, ignore_errors=True)
             options.enable_profiling, options.profile_file_prefix = True, str(Path(folder, "profile"))
-        with self.guard, tracing.span("open session", device=self.device):
-            self.ort_session = self._load(content, options, settings)
-        after_fork(self.ort_session, _keep_for_ever)
+        with self._guard, tracing.span("open session", device=self.device):
+            self._session = self._load(content, options, settings)
+        after_fork(self._session, _keep_for_ever)
         if trace:
-            trace.collect_at_end(lambda: profiles.collect(self.ort_session, plan, trace))
-        self.assignment = self._read_assignment()
+            trace.collect_at_end(lambda: profiles.collect(self._session, plan, trace))
+        self._placed = None if self.device == CPU else self._read_placement()
 
-    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    @classmethod
+    def of(
+        cls,
+        model: "ir.Model | onnx.ModelProto",
+        device: str | Device = CPU,
+        *,
+        threads: int | None = None,
+        fallback: Iterable[str] = (),
+        spin: bool = True,
+        pooled: bool = False,
+    ) -> "Program":
+        """Load `model`, which is left as it is. Its pins hold, and `fallback` adds more. See SessionSettings."""
+        from devplace.runtime.ort.preparation import prepare, serialized
+
+        settings = SessionSettings(providers.require(device), threads, spin, pooled=pooled)
+        pinned, plan = prepare(model, settings.device, fallback)
+        with serialized(pinned) as content:
+            return cls(content, plan, settings)
+
+    @functools.cached_property
+    def assignment(self) -> Assignment:
+        """Where each node was planned, and where ONNX Runtime put it."""
+        placed = {node.name: str(CPU) for node in self.plan.nodes} if self._placed is None else self._placed
+        return Assignment.compare(self.plan, str(self.device), placed)
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Any]:
         """Every output, in new arrays on the host."""
         try:
-            with self.guard:
-                return dict(zip(self._output_names, self.ort_session.run(self._output_names, inputs), strict=True))
+            with self._guard:
+                return dict(zip(self._output_names, self._session.run(self._output_names, inputs), strict=True))
         except Exception as error:
-            raise self.failure(error) from error
+            raise self.plan.failure(error, self.device) from error
 
     def bind(
         self, inputs: Mapping[str, Tensor] | None = None, outputs: Mapping[str, Tensor | Device] | None = None
     ) -> Binding:
-        """A binding to this memory, which can be run any number of times."""
-        return Binding(self).bind(inputs, outputs)
-
-    def warn_of_surprises(self) -> None:
-        """Warn of fallback entries that matched nothing, and of a device that was given no work."""
-        for entry in self.plan.unmatched:
-            message = f"the fallback entry {entry!r} matches no operator. Check its spelling."
-            warnings.warn(message, DevplaceWarning, stacklevel=3)
-        if self.device != CPU and set(self.assignment.counts) == {str(CPU)}:
-            message = f"no node runs on {self.device}: each is pinned to the CPU or has no kernel there."
-            warnings.warn(message, DevplaceWarning, stacklevel=3)
-
-    def failure(self, error: Exception) -> DevplaceError:
-        """An error of a run, in the terms of the source net."""
-        message, remedy = plain_message(error), "Check the inputs' shapes and values."
-        if "Failed to allocate" in message or "bad_alloc" in message:
-            remedy = "Use a smaller input or batch."
-        elif self.device != CPU and "NOT_IMPLEMENTED" in str(error):
-            remedy = f"Keep it on the CPU with --fallback. {backend_of(self.device).remedy}".strip()
-        return RunError(f"{self._culprit(error)} failed: {message}. {remedy}")
-
-    def _culprit(self, error: Exception) -> str:
-        name, kernel = failing_node(error)
-        node = self.plan.origin(name, kernel)
-        return f"the operator {node.source}" if node else f"the node {name!r}" if name else "the model"
+        """A binding to this memory, which can be run any number of times. A program may have many."""
+        return Binding(self._session, self.plan, self.device).bind(inputs, outputs)
 
     def _load(self, content: bytes | Path, options: Any, settings: SessionSettings) -> Any:
         backend = backend_of(self.device)
@@ -174,7 +159,7 @@ class Session:
             )
         except Exception as error:
             raise RunError(
-                f"ONNX Runtime {ort.__version__} cannot load {self._culprit(error)} on {self.device}: "
+                f"ONNX Runtime {ort.__version__} cannot load {self.plan.culprit(error)} on {self.device}: "
                 f"{plain_message(error)}. Check that the model is valid, and that this version has its operators."
             ) from error
         if backend.provider not in session.get_providers():
@@ -184,13 +169,11 @@ class Session:
             )
         return session
 
-    def _read_assignment(self) -> Assignment:
+    def _read_placement(self) -> dict[str, str]:
         device = str(self.device)
-        if self.device == CPU:
-            return Assignment.compare(self.plan, device, {node.name: device for node in self.plan.nodes})
         actual = {
             node.name: str(CPU) if part.ep_name == providers.CPU_PROVIDER else device
-            for part in self.ort_session.get_provider_graph_assignment_info()
+            for part in self._session.get_provider_graph_assignment_info()
             for node in part.get_nodes()
         }
         for node in self.plan.nodes:
@@ -199,7 +182,19 @@ class Session:
                     f"ONNX Runtime put the operator {node.source} on {device}, though it is pinned to the CPU. "
                     "Take it off the fallback list, or choose the device cpu."
                 )
-        return Assignment.compare(self.plan, device, actual)
+        return actual
+
+
+def warn_of_surprises(*programs: Program) -> None:
+    """Warn of fallback entries that match nothing, and of an idle device, in programs that make up one model."""
+    first = programs[0]
+    for entry in first.plan.unmatched:
+        if all(entry in program.plan.unmatched for program in programs):
+            message = f"the fallback entry {entry!r} matches no operator. Check its spelling."
+            warnings.warn(message, DevplaceWarning, stacklevel=3)
+    if first.device != CPU and {place for program in programs for place in program.assignment.counts} == {str(CPU)}:
+        message = f"no node runs on {first.device}: each is pinned to the CPU or has no kernel there."
+        warnings.warn(message, DevplaceWarning, stacklevel=3)
 
 
 def _keep_for_ever(ort_session: object) -> None:
@@ -217,8 +212,6 @@ def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | 
     if settings.pooled:
         _register_pool()
         entries["session.use_env_allocators"] = "1"
-        # A pattern is a second allocation of all that the first run used.
-        options.enable_mem_pattern = False
     if optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if save_optimized:

@@ -4,13 +4,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from devplace.runtime.plan import Plan
+from devplace.runtime.ort.plan import ModelPlan
 from devplace.tracing import Trace
 
 _COPIES = {"MemcpyToHost": "to host", "MemcpyFromHost": "to device"}
 
 
-def collect(ort_session: Any, plan: Plan, trace: Trace) -> None:
+def collect(ort_session: Any, plan: ModelPlan, trace: Trace) -> None:
     """End the session's profile, and add a span for each node that ran, named after its source operator."""
     origin_ns = ort_session.get_profiling_start_time_ns()
     try:

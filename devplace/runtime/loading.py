@@ -1,4 +1,4 @@
-"""Getting a program for a source: from memory, from disk, or by converting and optimising it."""
+"""Loading a source: from memory, from disk, or by converting and optimising it."""
 
 import contextlib
 import json
@@ -11,13 +11,13 @@ from pathlib import Path
 from devplace import tracing
 from devplace.devices import CPU, backend_of
 from devplace.errors import DevplaceWarning, FileError, RunError
-from devplace.runtime import keys
-from devplace.runtime.disk_cache import MODEL_FILE, DiskCache
-from devplace.runtime.memory_cache import ExecutorCache
-from devplace.runtime.plan import Plan
-from devplace.runtime.programs import Facts, Program
-from devplace.runtime.sessions import Session, SessionSettings
-from devplace.runtime.sources import Conversion, Converted, Source, UnknownInputs
+from devplace.runtime.cache import keys
+from devplace.runtime.cache.disk import MODEL_FILE, DiskCache
+from devplace.runtime.cache.memory import ExecutorCache
+from devplace.runtime.loaded import Facts, LoadedModel
+from devplace.runtime.ort import Program, SessionSettings, warn_of_surprises
+from devplace.runtime.ort.plan import ModelPlan
+from devplace.runtime.sources import Conversion, Converted, ModelSource, UnknownInputs
 
 # About what ONNX Runtime and the plan take for a node.
 _NODE_BYTES = 4096
@@ -26,11 +26,11 @@ _BUILT_IN_BACKENDS = ("cpu", "cuda", "webgpu")
 _converting = threading.Lock()
 
 
-class Loader:
+class ModelLoader:
     """For one source, as it was when the loader was made."""
 
     def __init__(
-        self, source: Source, fallback: Sequence[str], memory: ExecutorCache | None, disk: DiskCache | None
+        self, source: ModelSource, fallback: Sequence[str], memory: ExecutorCache | None, disk: DiskCache | None
     ) -> None:
         self.source = source
         self._fallback = fallback
@@ -40,7 +40,7 @@ class Loader:
         self._is_fresh = True
         self._keys: set[tuple[str, str]] = set()
 
-    def load(self, conversion: Conversion, settings: SessionSettings) -> Program:
+    def load(self, conversion: Conversion, settings: SessionSettings) -> LoadedModel:
         backend = backend_of(settings.device)
         placement = (settings.device, self._fallback, backend.provider, backend.provider_options)
         rules = [keys.file_digest(Path(path), None) for path in conversion.rules]
@@ -51,7 +51,7 @@ class Loader:
         memory_key = keys.digest(disk_key, settings, os.getpid(), trace and trace.started_ns)
         self._keys.add((memory_key, disk_key))
 
-        def load_anew() -> Program:
+        def load_anew() -> LoadedModel:
             if self._disk and (noted := self._disk.recall(disk_key)):
                 raise UnknownInputs(*json.loads(noted))
             try:
@@ -64,13 +64,13 @@ class Loader:
         # The caller may destroy a CUDA stream, so a session that launches on one must not outlive the executor.
         memory = self._memory if settings.cuda_stream is None else None
         try:
-            program = load_anew() if memory is None else memory.get(memory_key, load_anew)
+            loaded = load_anew() if memory is None else memory.get(memory_key, load_anew)
         finally:
             self._is_fresh = False
-        for message in program.facts.warnings:
+        for message in loaded.facts.warnings:
             warnings.warn(message, DevplaceWarning, stacklevel=3)
-        program.session.warn_of_surprises()
-        return program
+        warn_of_surprises(loaded.program)
+        return loaded
 
     def invalidate(self) -> None:
         for memory_key, disk_key in list(self._keys):
@@ -79,7 +79,7 @@ class Loader:
             if self._disk is not None:
                 self._disk.invalidate(disk_key)
 
-    def _from_disk(self, key: str, settings: SessionSettings) -> Program | None:
+    def _from_disk(self, key: str, settings: SessionSettings) -> LoadedModel | None:
         if self._disk is None:
             return None
         with tracing.span("check disk cache", "cache"):
@@ -89,16 +89,16 @@ class Loader:
             return None
         path, details = found
         try:
-            session = Session(path, Plan.from_json(details["plan"]), settings, optimized=settings.device == CPU)
+            program = Program(path, ModelPlan.from_json(details["plan"]), settings, optimized=settings.device == CPU)
         except RunError:
             self._disk.invalidate(key)
             return None
         tracing.instant("disk cache hit", "cache")
-        return Program(session, Facts(*details["facts"]))
+        return LoadedModel(program, Facts(*details["facts"]))
 
-    def _build(self, key: str, conversion: Conversion, settings: SessionSettings) -> Program:
+    def _build(self, key: str, conversion: Conversion, settings: SessionSettings) -> LoadedModel:
         from devplace.graph.files import save_onnx
-        from devplace.runtime.preparation import prepare, serialized
+        from devplace.runtime.ort.preparation import prepare, serialized
 
         with tracing.span("convert"):
             converted, messages = self._convert(conversion)
@@ -107,20 +107,20 @@ class Loader:
         is_storable = converted.storable and settings.device.kind in _BUILT_IN_BACKENDS
         disk = self._disk if is_storable else None
         with disk.scratch() if disk else contextlib.nullcontext() as scratch:
-            session = None
+            program = None
             if scratch is not None:
                 with contextlib.suppress(RunError, FileError):  # The disk may be full.
                     if settings.device == CPU:
                         with serialized(model) as content:
-                            session = Session(content, plan, settings, save_optimized=scratch / MODEL_FILE)
+                            program = Program(content, plan, settings, save_optimized=scratch / MODEL_FILE)
                     else:
                         # An optimised model has lost its pins, so it is the pinned one that is kept.
                         save_onnx(model, scratch / MODEL_FILE)
-                        session = Session(scratch / MODEL_FILE, plan, settings)
-            is_saved = session is not None
-            if session is None:
+                        program = Program(scratch / MODEL_FILE, plan, settings)
+            is_saved = program is not None
+            if program is None:
                 with serialized(model) as content:
-                    session = Session(content, plan, settings)
+                    program = Program(content, plan, settings)
             # Weights are views of their files, and have only now been read.
             if not self._is_unchanged():
                 raise FileError(f"{self.source.name} has changed since it was opened. Make a new Executor.")
@@ -128,7 +128,7 @@ class Loader:
                 about = {"model": self.source.name, "device": str(settings.device)}
                 with tracing.span("write disk cache", "cache"):
                     disk.store(key, scratch, about, {"plan": plan.to_json(), "facts": facts})
-        return Program(session, facts)
+        return LoadedModel(program, facts)
 
     def _is_unchanged(self) -> bool:
         return (self._is_fresh and not self.source.is_file) or self.source.digest(self._disk) == self._digest
@@ -145,9 +145,9 @@ class Loader:
         return converted, list(dict.fromkeys(ours))
 
 
-def _facts(converted: Converted, plan: Plan, messages: list[str]) -> Facts:
+def _facts(converted: Converted, plan: ModelPlan, messages: list[str]) -> Facts:
     from devplace.graph.files import tensors
-    from devplace.runtime.rows import draws_random_numbers, row_dependence
+    from devplace.graph.rows import draws_random_numbers, row_dependence
 
     model = converted.model
     nbytes = sum(tensor.nbytes for tensor in tensors(model)) + _NODE_BYTES * (len(plan.nodes) + 1)

@@ -19,8 +19,8 @@ import numpy as np
 import devplace
 from devplace.errors import FileError, UsageError
 from devplace.files import array_chunks
-from devplace.runtime.disk_cache import DiskCache
-from devplace.runtime.engine import ort
+from devplace.runtime.cache.disk import DiskCache
+from devplace.runtime.ort.engine import ort
 
 _REMEMBERED_FROM_BYTES = 1 << 20
 # File systems keep coarse times, so a file that was changed just now could change again and keep its time.

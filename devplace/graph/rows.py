@@ -8,9 +8,8 @@ import contextlib
 import onnx_ir as ir
 
 from devplace.graph.pins import source_operator
-from devplace.runtime.preparation import infer_shapes
-from devplace.runtime.row_rules import RULES
-from devplace.runtime.row_tracking import Rows, Unproved, follow_sizes
+from devplace.graph.row_rules import RULES
+from devplace.graph.row_tracking import Rows, Unproved, follow_sizes, infer_shapes
 
 RANDOM_OPERATORS = frozenset(
     {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}

@@ -11,7 +11,7 @@ from devplace.errors import ConversionError, DataError, DevplaceWarning, RunErro
 from devplace.export import Export
 from devplace.net import Model, Op
 from devplace.net.versions import Dataflow
-from devplace.runtime.sessions import open_session
+from devplace.runtime.ort import Program
 from devplace.tensors import Array, InputSpecs, TensorSpec, format_shape
 
 Convert = Callable[[InputSpecs, Sequence[str]], Export]
@@ -34,7 +34,7 @@ def run_export(exported: Export, inputs: Mapping[str, Array]) -> list[Array]:
     for name in exported.inputs.keys() - inputs.keys():
         raise DataError(f"the data has no array for the input {name!r}.{suggestion(name, inputs) or ' Add one.'}")
     feeds = {name: conform(name, inputs[name], spec) for name, spec in exported.inputs.items()}
-    return list(open_session(exported.model).run(feeds).values())
+    return list(Program.of(exported.model).run(feeds).values())
 
 
 def made_up_inputs(model: Model, exported: Export, convert: Convert, outputs: Sequence[str]) -> dict[str, Array]:

@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from devplace import tracing
 from devplace.devices import CPU, Device
 from devplace.errors import DataError, DeviceError
-from devplace.runtime import providers
-from devplace.runtime.engine import ort, plain_message
+from devplace.runtime.ort import providers
+from devplace.runtime.ort.engine import ort, plain_message
 from devplace.tensors import Array, DType, TensorSpec
 
 # The kinds of memory that ONNX Runtime lets Python allocate. Other backends keep such tensors on the host.

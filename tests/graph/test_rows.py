@@ -7,8 +7,8 @@ import onnx_ir as ir
 import pytest
 
 from devplace.errors import RunError
-from devplace.runtime.rows import row_dependence
-from devplace.runtime.sessions import open_session
+from devplace.graph.rows import row_dependence
+from devplace.runtime.ort import Program
 from tests.support.onnx_models import conv_net, normal, parse
 
 WEIGHTS = {"w": normal(4, 4), "row": normal(4), "one": normal(1, 4, 4), "four": normal(4, 4, 4)}
@@ -27,7 +27,7 @@ def model_of(body, opset=21, x="float[N, 4, 4]"):
 
 def keeps_rows_apart(model):
     """Every size is 4, so that no mix-up of axes shows as a wrong shape."""
-    session, x = open_session(model, threads=1), normal(4, 4, 4)
+    session, x = Program.of(model, threads=1), normal(4, 4, 4)
     joined = session.run({"x": x})["y"]
     try:
         apart = np.concatenate([session.run({"x": part})["y"] for part in (x[:1], x[1:])])
