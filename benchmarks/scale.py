@@ -19,7 +19,7 @@ import numpy as np
 
 from benchmarks.harness import run_process
 from benchmarks.namespaces import cluster
-from devplace.distributed import Communicator, Optimizer, Strategy, connect, create_strategy
+from devplace.distributed import Communicator, Strategy, UpdateRule, connect, create_strategy
 from devplace.distributed.communicator import PIECE
 from devplace.distributed.compression import allreduce_in_half
 from devplace.distributed.strategies.batched_server import BatchedServer
@@ -103,7 +103,7 @@ def measure(repeats: int) -> None:
     steps = {}
     for variant, (name, options) in VARIANTS.items():
         strategy = create_strategy(name, options)
-        strategy.start(world, Optimizer(CHECKED_PARAMETERS, (), lambda *_: None))
+        strategy.start(world, UpdateRule(CHECKED_PARAMETERS, (), lambda *_: None))
         strategy.restore({"parameters": values})
         filling = timed(partial(np.copyto, strategy.gradient, more), 4)
         steps[variant] = timed(partial(_take_steps, strategy, more), 1) / CHECKED_STEPS - filling

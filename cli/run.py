@@ -25,7 +25,7 @@ _PROGRESS_SECONDS = 10
 
 
 @dataclass(frozen=True)
-class Job:
+class _RunJob:
     net: Path
     data: Path | None
     out: Path | None
@@ -93,7 +93,7 @@ def command(
     model = {"init": init, "inputs": options.parse_inputs(inputs), "outputs": outputs, "int8": int8}
     images = data_options.image_options(image_size, channel_order, mean, scale, image_resize)
     executor = {**model, "rules": rules or (), "fallback": fallback or (), "disk_cache": not no_cache}
-    job = Job(net, data, out, device, batch_size, threads, images, top, profile, executor)
+    job = _RunJob(net, data, out, device, batch_size, threads, images, top, profile, executor)
     report = spawn(ranks or 1, perform, job) if must_launch(ranks) else perform(job)
     if report is not None:
         for guess in report["top"]:
@@ -101,7 +101,7 @@ def command(
         say_json(report) if json else _say_report(report)
 
 
-def perform(job: Job) -> dict[str, Any] | None:
+def perform(job: _RunJob) -> dict[str, Any] | None:
     """One rank's part. Rank 0 gives the report."""
     from devplace.distributed import connect
     from devplace.runtime import Executor

@@ -14,7 +14,7 @@ _BATCH = "N"
 _CONVERT_AHEAD_BYTES = 64 << 20
 
 
-class Source(Protocol):
+class SampleReader(Protocol):
     """Where samples are stored. It knows its columns by their stored names."""
 
     specs: Mapping[str, TensorSpec]
@@ -31,7 +31,7 @@ class Dataset:
 
     def __init__(
         self,
-        source: Source,
+        source: SampleReader,
         name: str,
         *,
         ordered: bool = False,
@@ -114,7 +114,7 @@ class Dataset:
         columns = ", ".join(f"{key}: {spec}" for key, spec in self.specs.items())
         return f"<Dataset {self.name!r}: {len(self)} samples of {columns}>"
 
-    def _with(self, source: Source, columns: Mapping[str, tuple[str, TensorSpec]]) -> "Dataset":
+    def _with(self, source: SampleReader, columns: Mapping[str, tuple[str, TensorSpec]]) -> "Dataset":
         return Dataset(source, self.name, classes=self.classes, columns=columns)
 
     def _conform(self, name: str, samples: Array, spec: TensorSpec) -> Array:

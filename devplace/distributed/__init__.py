@@ -6,7 +6,10 @@ from devplace.distributed.launchers import connect
 from devplace.distributed.signals import StopSignals
 from devplace.distributed.strategies import STRATEGIES, create_strategy
 from devplace.distributed.strategies.replicas import ReplicaStrategy
-from devplace.distributed.strategy import Message, Optimizer, Outcome, Part, Plan, Strategy
+from devplace.distributed.strategy import Message, Outcome, Part, Plan, Strategy, UpdateRule
+
+Optimizer = UpdateRule
+"""The name that `UpdateRule` was released under."""
 
 __all__ = [
     "STRATEGIES",
@@ -19,6 +22,7 @@ __all__ = [
     "ReplicaStrategy",
     "StopSignals",
     "Strategy",
+    "UpdateRule",
     "connect",
     "create_strategy",
     "launch",

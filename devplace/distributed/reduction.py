@@ -18,7 +18,7 @@ from devplace.distributed.strategy import BLOCK, HEADER
 from devplace.tensors import Array
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     total: Array
     addends: tuple[Array, ...]
     """This rank's first. It may be `total` itself."""
@@ -56,7 +56,7 @@ class Reduction:
         for (bucket_start, _), (start, end) in zip(self._buckets, self.owned, strict=True):
             has_header = bucket_start == 0 and host.rank == 0
             where = slice(0 if has_header else HEADER + start, HEADER + end)
-            self._pieces.append(_Piece(total[where], tuple(row[where] for row in rows), has_header))
+            self._pieces.append(_Chunk(total[where], tuple(row[where] for row in rows), has_header))
 
         self.overlaps = self._across is not None and len(self._buckets) > 1
         if self.overlaps:
@@ -100,11 +100,11 @@ class Reduction:
         while (index := len(self._under_way)) < len(self._buckets) and self._buckets[index][0] >= start:
             self._under_way.append(self._sender.submit(self._meet_and_sum, self._pieces[index]))
 
-    def _meet_and_sum(self, piece: _Piece) -> None:
+    def _meet_and_sum(self, piece: _Chunk) -> None:
         self._senders_of_host.barrier()
         self._sum(piece)
 
-    def _sum(self, piece: _Piece) -> None:
+    def _sum(self, piece: _Chunk) -> None:
         total, addends, has_header = piece
         running = addends[0]
         for addend in addends[1:]:

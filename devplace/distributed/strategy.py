@@ -6,7 +6,7 @@ A loop looks like this, on every rank:
     with communicator.guard(), StopSignals() as signals:
         communicator.require_agreement({"the model": digest, "--lr": lr})
         strategy = create_strategy("local-sgd", {"k": "8"})
-        strategy.start(communicator, Optimizer(size, ("velocity",), update))
+        strategy.start(communicator, UpdateRule(size, ("velocity",), update))
         strategy.restore({"parameters": initial})  # Or what `state()` gave.
         ...  # Bind the model's weights to `strategy.parameters` and its gradients to `strategy.gradient`, once.
         while strategy.steps < total:
@@ -57,7 +57,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Optimizer:
+class UpdateRule:
     """The optimizer, as a strategy sees it: an elementwise function over a slice of the flat arrays."""
 
     size: int
@@ -108,10 +108,10 @@ class Strategy(ABC):
     in_step: ClassVar[bool] = True
     """All ranks compute each step at the same time on the same parameters, as synchronised batch norm needs."""
     allows_resident: ClassVar[bool] = False
-    """It needs only the gradient on the host: see `Optimizer.resident`."""
+    """It needs only the gradient on the host: see `UpdateRule.resident`."""
 
     communicator: Communicator
-    optimizer: Optimizer
+    optimizer: UpdateRule
     parameters: Array
     """Flat float32, at a fixed address. Other ranks may share it: change it only through `restore`."""
     gradient: Array
@@ -133,7 +133,7 @@ class Strategy(ABC):
     overlaps = False
     """Known after `start`: calling `ready` during the backward pass would save time."""
 
-    def start(self, communicator: Communicator, optimizer: Optimizer) -> None:
+    def start(self, communicator: Communicator, optimizer: UpdateRule) -> None:
         """Allocate the arrays. `restore` then gives them their first values."""
         if optimizer.resident and not self.allows_resident:
             raise TrainingError(f"{type(self).__name__} needs the parameters on the host. Use allreduce.")

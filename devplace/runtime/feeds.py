@@ -19,7 +19,7 @@ _BATCH_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
-class Feed:
+class CallPlan:
     """Calls that cover the samples in order. Without a `batch_size`, there is one call on the arrays as they are."""
 
     samples: int
@@ -38,12 +38,12 @@ class Feed:
         return range(call * size, min((call + 1) * size, self.samples))
 
 
-def open_feed(variants: Variants, path: Path | None, batch_size: int | None, images: ImageOptions) -> Feed:
+def open_feed(variants: Variants, path: Path | None, batch_size: int | None, images: ImageOptions) -> CallPlan:
     """A model whose rows may depend on each other is given batches only where the caller or its inputs ask for them."""
     if path is None:
         if inputs := variants.main.program.inputs:
             raise UsageError(f"the model takes {', '.join(map(repr, inputs))}. Pass arrays or images with --data.")
-        return Feed(1, None, lambda _: {})
+        return CallPlan(1, None, lambda _: {})
     stored = None
     if images == ImageOptions():
         with contextlib.suppress(FileError):  # Opening it as a dataset says what is wrong with it, if anything.
@@ -67,10 +67,10 @@ def open_feed(variants: Variants, path: Path | None, batch_size: int | None, ima
     return replace(feed, read=lambda rows: {**feed.read(rows), **weights})
 
 
-def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_size: int | None) -> Feed:
+def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_size: int | None) -> CallPlan:
     lengths = {len(array) if array.ndim else 0 for array in arrays.values()}
     if batch_size is None and (len(lengths) != 1 or 0 in lengths):
-        return Feed(1, None, lambda _: arrays)
+        return CallPlan(1, None, lambda _: arrays)
     dataset = Dataset.of(arrays, str(path))
     if not len(dataset):
         raise DataError(f"{path} is empty: it has no samples. Save it again.")
@@ -88,16 +88,16 @@ def _of_arrays(variants: Variants, arrays: dict[str, Array], path: Path, batch_s
             f"All {len(dataset):,} samples go into one call, because {loaded.facts.row_dependence}. "
             "Pass --batch-size to run them in batches."
         )
-    return Feed(len(dataset), None, lambda _: arrays, remark=remark)
+    return CallPlan(len(dataset), None, lambda _: arrays, remark=remark)
 
 
-def _in_batches(dataset: Dataset, size: int, inputs: Mapping[str, TensorSpec]) -> Feed:
+def _in_batches(dataset: Dataset, size: int, inputs: Mapping[str, TensorSpec]) -> CallPlan:
     if (fixed := _fixed_batch(inputs)) and (size != fixed or len(dataset) % fixed):
         raise DataError(
             f"the model takes batches of exactly {fixed}, but {dataset.name} has {len(dataset):,} samples in batches "
             f"of {size}. Free the batch size with --input, or export the model with a free one."
         )
-    return Feed(len(dataset), size, lambda rows: dataset.take(np.arange(rows.start, rows.stop)))
+    return CallPlan(len(dataset), size, lambda rows: dataset.take(np.arange(rows.start, rows.stop)))
 
 
 def _fixed_batch(inputs: Mapping[str, TensorSpec]) -> int | None:

@@ -243,7 +243,7 @@ def _external_files(model: "ir.Model") -> list[str]:
 
 def _select(model: "ir.Model", conversion: Conversion) -> Converted:
     """The part of an ONNX model that the outputs need. An input with a default keeps it unless it is named."""
-    from onnx_ir.passes.common import RemoveUnusedNodesPass
+    import onnx_ir as ir
 
     from devplace.graph.row_tracking import infer_shapes
 
@@ -261,9 +261,7 @@ def _select(model: "ir.Model", conversion: Conversion) -> Converted:
                 raise GraphError(f"the output {name!r} is not a value of the model.{suggestion(name, values)}")
         if any(values[name].type is None for name in conversion.outputs):
             infer_shapes(model)
-        graph.outputs.clear()
-        graph.outputs.extend(values[name] for name in dict.fromkeys(conversion.outputs))
-        RemoveUnusedNodesPass()(model)
+        graph = model.graph = ir.convenience.extract(graph, graph.inputs, list(dict.fromkeys(conversion.outputs)))
     # As plain weights, those with defaults can be folded and laid out ahead of time.
     needed = [value for value in graph.inputs if not conversion.outputs or value.uses() or value.is_graph_output()]
     graph.inputs.clear()

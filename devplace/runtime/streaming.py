@@ -11,11 +11,13 @@ from devplace.devices import Stream
 from devplace.distributed import Communicator
 from devplace.errors import DataError
 from devplace.runtime.executor import Executor
-from devplace.runtime.feeds import Feed
+from devplace.runtime.feeds import CallPlan
 from devplace.tensors import Array
 
 
-def run_feed(executor: Executor, feed: Feed, communicator: Communicator) -> Iterator[tuple[range, dict[str, Array]]]:
+def run_feed(
+    executor: Executor, feed: CallPlan, communicator: Communicator
+) -> Iterator[tuple[range, dict[str, Array]]]:
     """On rank 0, each call's samples and results. The other ranks do their share, and yield nothing.
 
     The calls are dealt out in turn and collected a round at a time, so memory does not grow with the data.

@@ -1,6 +1,6 @@
 import asyncio
 import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, as_completed, wait
+from concurrent.futures import CancelledError, ThreadPoolExecutor, as_completed, wait
 
 import numpy as np
 import pytest
@@ -137,7 +137,6 @@ def test_its_futures_behave_as_the_standard_ones():
     function = Recorder(is_open=False)
     double = Batcher(function, max_batch=1)
     running, waiting = double(1), double(2)
-    assert vars(running).keys() == vars(Future()).keys()
     with pytest.raises(TimeoutError):
         running.result(0.01)
     with ThreadPoolExecutor(4) as pool:

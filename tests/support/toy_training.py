@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from devplace.distributed import Optimizer, create_strategy
+from devplace.distributed import UpdateRule, create_strategy
 
 RATE, MOMENTUM = 0.05, 0.5
 
@@ -48,7 +48,7 @@ class Toy:
 
     def start(self, communicator, name, options=None, *, state=None, update=None, **optimizer):
         strategy = create_strategy(name, options)
-        strategy.start(communicator, Optimizer(self.size, ("velocity",), update or sgd, **optimizer))
+        strategy.start(communicator, UpdateRule(self.size, ("velocity",), update or sgd, **optimizer))
         strategy.restore({} if communicator.rank else state or {"parameters": self.initial})
         return strategy
 
