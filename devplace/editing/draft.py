@@ -11,6 +11,7 @@ from devplace.editing.renaming import rename_blobs, swap
 from devplace.editing.sequence import Node, OpSequence, Value
 from devplace.errors import NetError, suggestion
 from devplace.net import Model, Net, Op
+from devplace.net.loads import hidden_weights
 from devplace.tensors import TensorSpec
 
 
@@ -18,6 +19,8 @@ class Draft:
     """Every change goes through `journal`, so that the caller's `journal.atomic()` can take it back."""
 
     def __init__(self, model: Model) -> None:
+        if reason := hidden_weights(model.net, model.init):
+            raise NetError(f"cannot edit {model.source or 'the net'}: {reason}")
         self.original = model
         self.journal = Journal()
         self.ops = OpSequence(model.net.ops, self.journal)

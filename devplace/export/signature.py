@@ -9,6 +9,7 @@ from devplace.arguments import as_names
 from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
 from devplace.export.inputs import input_spec
 from devplace.net import Model, Net, Op
+from devplace.net.loads import hidden_weights
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.expectations import Expectation, Shape, expectations
 from devplace.net.roles.inputs import Dummies, find_dummies, layer_weights, weight_shapes
@@ -71,6 +72,8 @@ def make_plan(
     cuts = {name for name in inputs if Version(name, 0) not in flow.consumers and flow.final(name) in flow.consumers}
     chosen = [name for name in chosen if name not in cuts] or chosen
     plan = Plan(model.net, chosen)
+    if reason := hidden_weights(model.net, model.init):
+        plan.problems.append(reason)
     if not chosen and not whole_net:
         plan.problems.append("the net has no outputs. Name some with --output, or check that it is the predict net.")
     _cut(plan, flow, () if whole_net else [name for name in inputs if name not in chosen])
@@ -87,9 +90,14 @@ def make_plan(
     free = list(dict.fromkeys([*flow.free(needed), *untouched, *(b for b in kept if b in filled or b in inputs)]))
 
     shapes = weight_shapes(model)
-    expected = expectations([plan.net.ops[p] for p in needed if p not in plan.fed_at], shapes)
+    computed = [plan.net.ops[p] for p in needed if p not in plan.fed_at]
+    expected = expectations(computed, shapes)
     unfilled = [*fed, *(blob for blob in free if blob not in filled)]
-    dummies = _accepted(find_dummies(model, free, expected, has_input=bool(unfilled)), inputs)
+    found = find_dummies(model, free, expected, has_input=bool(unfilled))
+    dummies = _accepted(found._replace(doubtful=[]) if whole_net else found, inputs)
+    if not shapes.keys().isdisjoint(dummies):
+        # A dummy's shape says nothing of what the operators expect.
+        expected = expectations(computed, {blob: shape for blob, shape in shapes.items() if blob not in dummies})
     names = [blob for blob in (*fed, *free) if blob in dummies or blob not in filled or blob in fed]
     plan.weights = [blob for blob in free if blob not in inputs and blob not in names]
     lacking = _lacking_weights(model, plan, [name for name in names if name not in inputs], expected, bool(filled))
@@ -112,12 +120,12 @@ def make_plan(
 
 def _accepted(dummies: Dummies, given: Collection[str]) -> dict[str, Shape | None]:
     """A caller who names inputs has probably named them all."""
-    if not given:
-        return dummies.certain | dummies.likely
-    for blob in dummies.likely.keys() - set(given):
-        message = f"{blob!r} looks like an input, but keeps its value from the init net. To feed it, pass --input."
-        warnings.warn(message, DevplaceWarning, stacklevel=2)
-    return dummies.certain
+    accepted = dummies.certain if given else dummies.certain | dummies.likely
+    if kept := [blob for blob in (*dummies.likely, *dummies.doubtful) if blob not in accepted and blob not in given]:
+        more = f" So do {', '.join(map(repr, kept[1:]))}." if kept[1:] else ""
+        message = f"{kept[0]!r} looks like an input, but keeps its value from the init net.{more}"
+        warnings.warn(f"{message} To feed a blob, name it with `inputs=`.", DevplaceWarning, stacklevel=2)
+    return accepted
 
 
 def _cut(plan: Plan, flow: Dataflow, given: Collection[str]) -> None:

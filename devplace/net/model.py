@@ -13,6 +13,7 @@ from devplace.devices.generators import Generator, default_generator
 from devplace.files import PathLike
 from devplace.net import fills
 from devplace.net.folders import save_folder
+from devplace.net.loads import loads_everything
 from devplace.net.ops import Net, Op
 from devplace.net.versions import effects
 from devplace.tensors import Array, TensorSpec
@@ -130,6 +131,8 @@ def _weight_places(init: Net) -> dict[str, tuple[int, ...]]:
             places[op.outputs[0]] = (position,)
         elif fills.joins_parts(op) and all(len(places.get(part, ())) == 1 for part in op.inputs):
             places[op.outputs[0]] = (*(places.pop(part)[0] for part in op.inputs), position)
+        elif any(map(loads_everything, Net((op,)).walk())):
+            places.clear()
         else:
             for blob in effects(op).writes:
                 places.pop(blob, None)

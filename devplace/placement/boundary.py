@@ -2,6 +2,7 @@
 
 from devplace.net import Model, Net, Op
 from devplace.net.fills import is_fill
+from devplace.net.loads import loads_everything
 from devplace.net.roles.expectations import expectations
 from devplace.net.roles.inputs import find_dummies, is_bare, layer_weights, weight_shapes
 from devplace.net.roles.outputs import find_outputs, tensorless_blobs, tensorless_outputs
@@ -22,7 +23,8 @@ def host_inputs(model: Model, request: Request) -> set[str]:
     fills = {blob: writers[blob] for blob in read if blob in writers and is_fill(writers[blob])}
     parameters = layer_weights(model.net).union(net_effects(model.net).writes)
     expected = expectations(model.net.ops, weight_shapes(model))
-    inputs.update(*find_dummies(model, read, expected, has_input=any(blob not in writers for blob in read)))
+    dummies = find_dummies(model, read, expected, has_input=any(blob not in writers for blob in read))
+    inputs.update(dummies.certain, dummies.likely)
     inputs.update(blob for blob, fill in fills.items() if is_bare(fill) and blob not in parameters)
     if not inputs:
         inputs.update(blob for blob in model.net.external_inputs[:1] if blob in fills)
@@ -48,9 +50,13 @@ def depends_on_names(op: Op) -> bool:
 
 
 def fixed_names(*nets: Net) -> set[str]:
-    """The blobs of the operators that depend on names."""
+    """The blobs of the operators that depend on names. A Load of everything may write any weight, on the host."""
     holders = [op for net in nets for op in net.walk() if depends_on_names(op)]
-    return {blob for op in Net(tuple(holders)).walk() for blob in effects(op).reads + op.outputs}
+    fixed = {blob for op in Net(tuple(holders)).walk() for blob in effects(op).reads + op.outputs}
+    if any(map(loads_everything, holders)):
+        fixed.update(*(net_effects(net).reads for net in nets))
+        fixed.update(op.outputs[0] for net in nets for op in net.ops if is_fill(op))
+    return fixed
 
 
 def _forward_results(model: Model) -> list[str]:

@@ -38,7 +38,8 @@ def test_expectations_pass_through_preprocessing_and_layouts():
         w=(4, 3, 3, 3),
         init=[blank("raw", 1), blank("mean", 1)],
     )
-    assert inputs_of(model) == {"raw": "float32[N, H, W, 6]"}
+    with pytest.warns(DevplaceWarning, match="'mean' looks like an input"):
+        assert inputs_of(model) == {"raw": "float32[N, H, W, 6]"}
 
 
 def test_a_constant_in_a_place_for_data_stays_a_weight_beside_a_true_input():
@@ -52,7 +53,8 @@ def test_a_constant_in_a_place_for_data_stays_a_weight_beside_a_true_input():
         b=(4,),
         init=[blank("first_state", 1, 4), blank("factor", 1)],
     )
-    assert inputs_of(model) == {"x": "float32[N, 4]"}
+    with pytest.warns(DevplaceWarning, match="'first_state' looks like an input"):
+        assert inputs_of(model) == {"x": "float32[N, 4]"}
 
 
 def test_a_sample_image_size_in_the_init_net_is_an_input():

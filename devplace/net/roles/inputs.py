@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from devplace.net import Model, Net, Op, fills
 from devplace.net.roles.expectations import IMAGE_INFO, Expectation, Shape
-from devplace.net.versions import effects
+from devplace.net.versions import effects, net_effects
 
-_LAYERS = ("Conv", "ConvTranspose", "FC", "SpatialBN", "AffineChannel", "InstanceNorm", "Int8Conv", "Int8FC")
+_LAYERS = frozenset(
+    "Conv Conv1D Conv2D Conv3D ConvRelu ConvTranspose FC FCTransposed SpatialBN AffineChannel InstanceNorm GroupNorm "
+    "PRelu Int8Conv Int8ConvRelu Int8ConvTranspose Int8FC".split()
+)
 _KEEP_THE_SHAPE = ("Add", "Cast", "FloatToHalf", "HalfToFloat", "Mul", "Scale", "Sub", "Sum")
 
 
@@ -18,6 +21,8 @@ class Dummies(NamedTuple):
     certain: dict[str, Shape | None]
     likely: dict[str, Shape | None]
     """These could also work as constants."""
+    doubtful: list[str]
+    """These are taken for constants, although their fills could be placeholders."""
 
 
 def weight_shapes(model: Model) -> dict[str, tuple[int, ...]]:
@@ -36,28 +41,62 @@ def find_dummies(model: Model, read: Collection[str], expected: Mapping[str, Exp
     """Among the blobs that the net reads from outside. `has_input` says that some other blob must be fed.
 
     A fill in a place for data is a dummy if it cannot work there, or if it is a blank image or image size. Otherwise
-    it may be a true constant, such as a first state, and is a likely dummy only in a net that has no other input.
+    it may be a true constant, such as a first state, and is a likely dummy only in a net that has no other input, or
+    where it has the very placeholder that another input has.
     """
     writers = {blob: op for op in model.init.ops for blob in effects(op).writes}
     shapes = _plain_shapes(model.init.ops)
-    declared = set(model.net.external_inputs) - layer_weights(model.net)
+    parameters = layer_weights(model.net)
+    declared = set(model.net.external_inputs) - parameters
+    filled = {blob: writers[blob] for blob in read if blob in shapes and fills.is_fill(writers[blob])}
     certain: dict[str, Shape | None] = {}
     likely: dict[str, Shape | None] = {}
-    for blob in (blob for blob in read if blob in shapes and fills.is_fill(writers[blob])):
+    for blob, fill in filled.items():
         shape, expectation = shapes[blob], expected.get(blob, Expectation())
         is_picture = expectation == IMAGE_INFO or "H" in (expectation.shape or ())
         is_unfit = expectation.is_data and math.prod(shape) <= 1 and not _fits(shape, expectation.shape)
-        if blob in model.value_info or is_unfit or (blob in declared and _is_mobile_stand_in(writers[blob])):
+        if blob in model.value_info or is_unfit or (blob in declared and _is_stand_in(fill)):
             certain[blob] = None
-        elif is_picture and writers[blob].type == "ConstantFill":
+        elif is_picture and fill.type == "ConstantFill":
             certain[blob] = shape if _fits(shape, expectation.shape) else None
         elif expectation.is_data:
             likely[blob] = shape
-        elif blob in declared and is_bare(writers[blob]):
+        elif blob in declared and is_bare(fill):
             likely[blob] = None
+    suspects = set(likely)
     if has_input or any(expected.get(blob) != IMAGE_INFO for blob in certain):
         likely = {blob: shape for blob, shape in likely.items() if expected.get(blob) == IMAGE_INFO}
-    return Dummies(certain, likely)
+    placeholders = [filled[blob] for blob in (*certain, *likely)]
+    others = {blob: fill for blob, fill in filled.items() if not (blob in certain or blob in likely)}
+    state = set(net_effects(model.net).writes)
+    doubtful = []
+    for blob, fill in others.items():
+        if blob in parameters or blob in state:
+            continue
+        is_twin = any((fill.type, fill.arguments) == (other.type, other.arguments) for other in placeholders)
+        if is_twin and (_is_stand_in(fill) or (blob in declared and is_bare(fill))):
+            likely[blob] = None
+        elif _may_be_placeholder(fill, placeholders, is_data=blob in suspects):
+            doubtful.append(blob)
+    return Dummies(certain, likely, doubtful)
+
+
+def _may_be_placeholder(fill: Op, placeholders: Collection[Op], is_data: bool) -> bool:
+    """`placeholders` are the fills of the inputs found so far, and `is_data` says that it stands where data does."""
+    if _is_stand_in(fill):
+        return True
+    if is_data:
+        return bool(placeholders) or not fills.is_given(fill) or _is_blank(fill)
+    return _is_blank(fill) and any(other.type == fill.type and _is_blank(other) for other in placeholders)
+
+
+def _is_blank(fill: Op) -> bool:
+    if fill.type == "ConstantFill":
+        return not fill.args.get("value")
+    values = fill.argument("values")
+    stored = None if values is None else values.floats if values.ints is None else values.ints
+    # A weight shows at its first values that it is not blank, so its file need not be read.
+    return fills.is_given(fill) and stored is not None and not (stored[:64].any() or stored.any())
 
 
 def is_bare(fill: Op) -> bool:
@@ -65,9 +104,10 @@ def is_bare(fill: Op) -> bool:
     return fill.type == "ConstantFill" and dict(fill.args) in ({}, {"shape": [1]}, {"shape": [1, 1]})
 
 
-def _is_mobile_stand_in(fill: Op) -> bool:
-    """Caffe2's mobile exporter fills every input like this, whatever its type and shape."""
-    return fill.type == "GivenTensorFill" and fill.args.get("shape") == [1, 1] and fill.args.get("values") == [0.0]
+def _is_stand_in(fill: Op) -> bool:
+    """Caffe2's mobile exporter and Detectron's fill every input in one of these ways, whatever its type and shape."""
+    shape = fill.args.get("shape") if fill.type == "GivenTensorFill" else None
+    return shape == [0] or (shape == [1, 1] and fill.args.get("values") == [0.0])
 
 
 def _plain_shapes(ops: Iterable[Op]) -> dict[str, tuple[int, ...]]:
