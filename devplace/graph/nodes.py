@@ -9,6 +9,12 @@ from devplace.graph import metadata
 from devplace.graph.cleanup import subgraphs
 
 _INHERITED_KEYS = (metadata.SOURCE_TYPE, metadata.SOURCE_NAME, metadata.SOURCE_OUTPUT, *metadata.PIN_KEYS)
+_QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
+_QUANTIZED_ARITHMETIC = ("MatMulInteger", "ConvInteger", "QLinear", "QGemm")
+_KEEPING_QUANTIZATION = frozenset(
+    """Clip Concat DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize Slice Split Squeeze
+    Transpose Unsqueeze""".split()
+)
 
 
 def operator_of(node: ir.Node) -> str:
@@ -37,6 +43,15 @@ def describe(node: ir.Node) -> str:
         name = facts.get(metadata.SOURCE_NAME) or facts.get(metadata.SOURCE_OUTPUT, "")
         return f"ONNX's {operator_of(node)}, from the {source} operator {name!r}"
     return f"the {operator_of(node)} node {node.name or node.outputs[0].name!r}"
+
+
+def is_quantized(value: ir.Value | None) -> bool:
+    """Whether its integers stand for real numbers that the graph computed."""
+    while value is not None and (node := value.producer()) is not None:
+        if node.op_type in _QUANTIZERS or node.op_type.startswith(_QUANTIZED_ARITHMETIC):
+            return value.index() == 0
+        value = node.inputs[0] if node.op_type in _KEEPING_QUANTIZATION else None
+    return False
 
 
 def _outer_values(graph: ir.Graph) -> Iterator[ir.Value]:
