@@ -1,8 +1,5 @@
-"""The records of a minidb or an LMDB, by position."""
+"""The records of a database, by position."""
 
-import os
-import threading
-import weakref
 from array import array
 from pathlib import Path
 from typing import Protocol
@@ -10,7 +7,6 @@ from typing import Protocol
 import numpy as np
 
 from devplace.data.arrays import PageBudget
-from devplace.errors import DataError
 from devplace.net import minidb
 from devplace.net.wire import Buffer
 
@@ -43,52 +39,3 @@ class MiniDatabase:
         value = self._content[self._places[3 * index + 1] : self._places[3 * index + 2]]
         self._budget.touch(1, len(value))
         return value
-
-
-class _LightningDatabase:
-    def __init__(self, path: Path) -> None:
-        try:
-            import lmdb
-        except ImportError:
-            raise DataError(f"{path} is an LMDB. To read it, run `pip install 'devplace[lmdb]'`.") from None
-        self._error = lmdb.Error
-        try:
-            # With no lock file, nothing is written beside the data, and a read-only folder will do.
-            self._environment = lmdb.open(str(path), subdir=False, readonly=True, lock=False, readahead=False)
-            # LMDB maps the file, and reading past its end would kill the process.
-            size = (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
-            if (missing := size - path.stat().st_size) > 0:
-                self._environment.close()
-                raise DataError(f"{path} is truncated: {missing:,} bytes are missing. Copy or write it again.")
-            with self._environment.begin() as transaction:
-                self._keys: list[bytes] = list(transaction.cursor().iternext(values=False))
-        except lmdb.Error as error:
-            raise DataError(f"{path} is a truncated or damaged LMDB: {error}. Copy or write it again.") from error
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def key(self, index: int) -> bytes:
-        return self._keys[index]
-
-    def value(self, index: int) -> bytes:
-        try:
-            with self._environment.begin() as transaction:
-                return bytes(transaction.get(self._keys[index], b""))
-        except self._error as error:
-            raise ValueError(str(error)) from error
-
-
-_open_databases: weakref.WeakValueDictionary[object, _LightningDatabase] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
-
-
-def open_lmdb(path: Path) -> Database:
-    """`path` is the data file. LMDB allows a process to open it only once, so datasets share it."""
-    status = path.stat()
-    identity = (os.path.realpath(path), status.st_mtime_ns, status.st_size)
-    with _opening:
-        database = _open_databases.get(identity)
-        if database is None:
-            database = _open_databases[identity] = _LightningDatabase(path)
-        return database

@@ -6,7 +6,7 @@ from pathlib import Path
 from devplace import near_misses
 from devplace.arguments import as_path
 from devplace.data.arrays import ArraySource
-from devplace.data.databases import Database, MiniDatabase, open_lmdb
+from devplace.data.databases import Database, MiniDatabase
 from devplace.data.dataset import Dataset, column_for
 from devplace.data.image_files import ImageSource, files_under, is_shown, list_images
 from devplace.data.images import SUFFIXES, ImageOptions
@@ -14,7 +14,8 @@ from devplace.data.records import RecordSource
 from devplace.errors import DataError, FileError
 from devplace.files import PathLike, read_bytes
 from devplace.net.array_files import NpyFiles, NpzFile, is_npy, is_npz, parse_npy
-from devplace.net.minidb import is_lmdb, is_minidb
+from devplace.net.lmdb_files import is_lmdb, open_lmdb
+from devplace.net.minidb import is_minidb
 from devplace.net.wire import Buffer
 from devplace.tensors import Array, TensorSpec
 
@@ -62,7 +63,7 @@ def _open(path: Path, inputs: Mapping[str, TensorSpec] | None, images: ImageOpti
         raise FileError(f"{path} is a pipe, and a dataset is read more than once. Save it to a file first.")
     content = read_bytes(path)
     if is_lmdb(content):
-        return _of_records(open_lmdb(path), path, inputs, images)
+        return _of_records(open_lmdb(path, DataError), path, inputs, images)
     if is_minidb(content):
         return _of_records(MiniDatabase(content, path), path, inputs, images)
     if not (is_npy(content) or is_npz(content)) and (near_misses.is_image(content) or path.suffix.lower() in SUFFIXES):

@@ -16,7 +16,8 @@ from devplace.net.array_files import NpzFile, is_npy, is_npz
 from devplace.net.checkpoints import Checkpoint, read_checkpoint
 from devplace.net.fills import fill_ops, renamed_weight
 from devplace.net.folders import find_init_net, find_nets, find_value_info
-from devplace.net.minidb import is_lmdb, is_minidb
+from devplace.net.lmdb_files import is_lmdb
+from devplace.net.minidb import is_minidb
 from devplace.net.model import Model
 from devplace.net.net_files import parse_net
 from devplace.net.ops import Net, Op

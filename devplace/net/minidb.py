@@ -29,11 +29,6 @@ def is_minidb(content: Buffer) -> bool:
     )
 
 
-def is_lmdb(content: Buffer) -> bool:
-    """Whether this is the data file of Caffe2's other common database."""
-    return content[16:20] == b"\xde\xc0\xef\xbe"
-
-
 def records(content: Buffer, what: str) -> Iterator[Record]:
     position = number = 0
     while position < len(content):
