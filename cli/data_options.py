@@ -1,6 +1,7 @@
 """The options that say how images become a net's input."""
 
 import re
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -10,29 +11,33 @@ from devplace.errors import UsageError
 if TYPE_CHECKING:
     from devplace.data import ImageOptions
 
+_option = partial(typer.Option, rich_help_panel="Images")
+
 ImageSizeOption = Annotated[
     str | None,
-    typer.Option(
+    _option(
         "--image-size", metavar="H[xW]", help="Cut images to this size. By default the net's, or the first image's."
     ),
 ]
 ImageResizeOption = Annotated[
     int | None,
-    typer.Option("--image-resize", metavar="N", help="Resize an image's shorter side to N before its centre is cut."),
+    _option("--image-resize", metavar="N", help="Resize an image's shorter side to N before its centre is cut."),
 ]
 ChannelOrderOption = Annotated[
     str | None,
-    typer.Option(
-        "--channel-order", metavar="bgr|rgb|gray", help="By default bgr, as in Caffe2, or gray for 1 channel."
-    ),
+    _option("--channel-order", metavar="bgr|rgb|gray", help="By default bgr, as in Caffe2, or gray for 1 channel."),
 ]
 MeanOption = Annotated[
     str | None,
-    typer.Option("--mean", metavar="X[,X,X]", help="Subtract this from pixels of 0 to 255, in the channels' order."),
+    _option("--mean", metavar="X[,X,X]", help="Subtract this from pixels of 0 to 255, in the channels' order."),
 ]
 ScaleOption = Annotated[
     str | None,
-    typer.Option("--scale", metavar="X[,X,X]", help="Then multiply them by this, such as 1/255 or 0.017."),
+    _option("--scale", metavar="X[,X,X]", help="Then multiply them by this, such as 1/255 or 0.017."),
+]
+BackgroundOption = Annotated[
+    int | None,
+    _option("--background", metavar="GRAY", help="Lay transparent pixels over this gray, from 0 to 255 (white)."),
 ]
 
 
@@ -42,12 +47,15 @@ def image_options(
     mean: str | None = None,
     scale: str | None = None,
     resize: int | None = None,
+    background: int | None = None,
 ) -> "ImageOptions":
     """The options above, as `open_dataset` takes them."""
     from devplace.data import ImageOptions
 
     order: Any = channel_order and channel_order.lower().replace("grey", "gray")
-    return ImageOptions(_size(size), order, _numbers("--mean", mean), _numbers("--scale", scale), resize)
+    return ImageOptions(
+        _size(size), order, _numbers("--mean", mean), _numbers("--scale", scale), resize, None, background
+    )
 
 
 def _size(text: str | None) -> tuple[int, int] | None:

@@ -5,12 +5,14 @@ from functools import partial
 
 import numpy as np
 
+from devplace.data.mapped import WatchedFile, locate
 from devplace.errors import DataError
 from devplace.files import release_pages
 from devplace.tensors import Array, TensorSpec
 
 _RESIDENT_BYTES = 256 << 20
 _BYTES_PER_FAULT = 64 << 10
+_KEPT_AFTER_SHARE = 1 / 16
 
 
 class PageBudget:
@@ -46,7 +48,7 @@ class ArraySource:
         self.specs: Mapping[str, TensorSpec] = {
             name: TensorSpec(array.dtype.newbyteorder("="), array.shape[1:]) for name, array in self.arrays.items()
         }
-        self._readers = {name: _reader(array) for name, array in self.arrays.items()}
+        self._readers = {name: _column_reader(array) for name, array in self.arrays.items()}
 
     def __len__(self) -> int:
         return self._length
@@ -54,6 +56,54 @@ class ArraySource:
     def read(self, indices: Array, out: Mapping[str, Array]) -> None:
         for name, buffer in out.items():
             self._readers[name](indices, buffer)
+
+
+class _FileRows:
+    """Reads the rows of an array that lies in a file in C order, without touching its mapping."""
+
+    def __init__(self, array: Array, file: WatchedFile, offset: int) -> None:
+        self._array, self._file, self._offset = array, file, offset
+        self._row_bytes = array.nbytes // len(array)
+        self._scattered_rows = 0
+        self._kept: Array | None = None
+
+    def __call__(self, indices: Array, buffer: Array) -> None:
+        if self._kept is not None:
+            _take(self._kept, indices, buffer)
+        elif len(indices):
+            starts = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist()]
+            self._read(indices[starts].tolist(), starts, buffer)
+            self._scattered_rows += len(starts) - 1
+            # A call for each row is slow for the shuffled epochs of a small net, so a small array is then read whole.
+            if self._array.nbytes <= _RESIDENT_BYTES and self._scattered_rows > len(self._array) * _KEPT_AFTER_SHARE:
+                self._scattered_rows = 0
+                kept = np.empty(self._array.shape, buffer.dtype)
+                self._read([0], [0], kept)
+                self._kept = kept
+
+    def _read(self, rows: list[int], places: list[int], buffer: Array) -> None:
+        """The run of rows that begins at each of `rows` fills `buffer` from its place to the next."""
+        content, size = buffer.reshape(-1).view(np.uint8).data, self._row_bytes
+        for row, start, end in zip(rows, places, [*places[1:], len(buffer)], strict=True):
+            self._file.read_into(content[start * size : end * size], self._offset + row * size)
+        self._file.require_unchanged()
+        if not self._array.dtype.isnative:
+            buffer.byteswap(inplace=True)
+
+
+def _column_reader(array: Array) -> Callable[[Array, Array], object]:
+    if not array.size or (place := locate(array)) is None:
+        return _reader(array)
+    if array.flags.c_contiguous:
+        return _FileRows(array, *place)
+    file, read = place[0], _reader(array)
+
+    def read_while_unchanged(indices: Array, buffer: Array) -> None:
+        file.require_unchanged()
+        read(indices, buffer)
+        file.require_unchanged()
+
+    return read_while_unchanged
 
 
 def _reader(array: Array) -> Callable[[Array, Array], object]:

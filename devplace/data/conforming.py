@@ -33,7 +33,7 @@ def fitted_shape(name: str, shape: Shape, wanted: Shape | None) -> Shape:
         fitted = (*shape, 1)
     if _fits(fitted, wanted):
         return fitted
-    remedy = "Reshape the data, or give the net's input another shape with --input."
+    remedy = "Reshape the data, or give the net's input another shape with `inputs=`."
     if len(shape) == 4 and _fits((shape[0], shape[3], *shape[1:3]), wanted):
         remedy = "Its channels come last: move them with array.transpose(0, 3, 1, 2)."
     elif len(shape) == 4 and _fits((shape[0], *shape[2:], shape[1]), wanted):

@@ -7,6 +7,7 @@ import numpy as np
 
 from devplace.data.arrays import ArraySource
 from devplace.data.conforming import check_convertible, conform, fitted_shape
+from devplace.data.images import ImageOptions
 from devplace.errors import DataError, suggestion
 from devplace.tensors import Array, DType, TensorSpec
 
@@ -42,6 +43,8 @@ class Dataset:
         """What messages call it."""
         self.classes = tuple(classes)
         """The name of each label, for a folder of images."""
+        self.images: ImageOptions | None = getattr(source, "images", None)
+        """How its images become arrays, with every default settled. None if it holds no images."""
         self._source = source
         self._length = len(source)
         self._ordered = ordered
@@ -57,7 +60,18 @@ class Dataset:
 
     @classmethod
     def of(cls, arrays: Mapping[str, Array], name: str = "the dataset") -> "Dataset":
-        """A dataset over arrays whose first axis counts the samples. They are not copied."""
+        """A dataset over arrays in memory, which are not copied.
+
+        Args:
+            arrays: The columns by name. The first axis of each counts the samples.
+            name: What messages call the dataset.
+
+        Returns:
+            The dataset.
+
+        Raises:
+            DataError: There are no arrays, or they differ in their number of samples.
+        """
         return cls(ArraySource(arrays, name), name)
 
     def __len__(self) -> int:
@@ -65,10 +79,22 @@ class Dataset:
 
     @property
     def specs(self) -> dict[str, TensorSpec]:
+        """The type and shape of a batch of each column."""
         return {key: TensorSpec(spec.dtype, (_BATCH, *(spec.shape or ()))) for key, (_, spec) in self._columns.items()}
 
     def take(self, indices: Sequence[int] | Array, out: Mapping[str, Array] | None = None) -> dict[str, Array]:
-        """These samples of every column, each a new array, or the first rows of its C-contiguous buffer in `out`."""
+        """Read a batch.
+
+        Args:
+            indices: The positions of the samples.
+            out: C-contiguous buffers for some columns, whose first rows are filled.
+
+        Returns:
+            The samples of every column, as a new array or as the filled part of its buffer.
+
+        Raises:
+            DataError: An index is out of range, a sample cannot be read, or the file was saved again meanwhile.
+        """
         rows = self._checked(indices)
         count = len(rows)
         batch = {key: _buffer(key, (count, *shape), dtype, out) for key, shape, dtype in self._layouts}
@@ -82,13 +108,33 @@ class Dataset:
         return batch
 
     def select(self, names: Iterable[str]) -> "Dataset":
-        """Only these columns. Taking the labels of images alone decodes no image."""
+        """Keep some columns. Taking the labels of images alone decodes no image.
+
+        Args:
+            names: The columns to keep.
+
+        Returns:
+            A dataset over the same samples.
+
+        Raises:
+            DataError: A column is missing.
+        """
         return self._with(
             self._source, {name: self._columns[column_for(name, self._columns, self.name)] for name in names}
         )
 
     def fit(self, inputs: Mapping[str, TensorSpec]) -> "Dataset":
-        """The columns that feed these inputs, under their names and with their types. Any batch size is accepted."""
+        """Match the columns to a model's inputs. Any batch size is accepted.
+
+        Args:
+            inputs: The type and shape of each input.
+
+        Returns:
+            A dataset of the columns that feed these inputs, under their names and with their types.
+
+        Raises:
+            DataError: An input has no column, or one of another shape or of values that its type cannot hold.
+        """
         columns = {}
         for (name, wanted), key in zip(inputs.items(), self._columns_for(list(inputs)), strict=True):
             stored, have = self._columns[key]

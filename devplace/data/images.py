@@ -1,6 +1,5 @@
 """Turning pictures into a net's input: size, channel order, mean and scale."""
 
-import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -15,15 +14,16 @@ from devplace.tensors import Array, TensorSpec
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Pillow knows more, but it hands some of them to other programs.
-_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
 _LONGEST_SIDE = 1 << 14
 
 
 @dataclass(frozen=True)
 class ImageOptions:
-    """An image is resized, cut to its centre, and becomes `(pixel - mean) * scale`, for pixels from 0 to 255."""
+    """An image is resized, cut to its centre, and becomes `(pixel - mean) * scale`, for pixels from 0 to 255.
+
+    Raises:
+        UsageError: An option has a value that no image can have.
+    """
 
     size: tuple[int, int] | None = None
     """Height and width. By default the net's, or else the first image's."""
@@ -37,6 +37,8 @@ class ImageOptions:
     """The length of the shorter side before the cut. By default the image just covers `size`."""
     layout: Literal["NCHW", "NHWC"] | None = None
     """By default what the shape of the net's input shows, or else NCHW."""
+    background: int | None = None
+    """The gray, from 0 to 255, over which transparent pixels are laid. By default white, with a warning."""
 
     def __post_init__(self) -> None:
         if self.channel_order not in (None, "bgr", "rgb", "gray"):
@@ -47,13 +49,22 @@ class ImageOptions:
             raise UsageError(f"the image size {self.size!r} is not a height and a width from 1 to {_LONGEST_SIDE}.")
         if self.resize is not None and not _is_side(self.resize):
             raise UsageError(f"cannot resize images to {self.resize!r}. Give a length from 1 to {_LONGEST_SIDE}.")
+        if self.background is not None and not (isinstance(self.background, int) and 0 <= self.background <= 255):
+            raise UsageError(f"`background=` is {self.background!r}. Give a gray from 0, for black, to 255, for white.")
         for name, values in (("mean", self.mean), ("scale", self.scale)):
             numbers = np.asarray(0 if values is None else values)
             if numbers.dtype.kind not in "iuf" or numbers.size not in (1, 3) or not np.isfinite(numbers).all():
                 raise UsageError(f"the image {name} is {values!r}. Give one number, or one for each channel.")
 
     def completed_by(self, net: Net) -> "ImageOptions":
-        """These options, with those left unset taken from the net's ImageInput operator, if it has one."""
+        """These options, with those left unset taken from a net's ImageInput operator.
+
+        Args:
+            net: A Caffe2 net. One without that operator changes nothing.
+
+        Returns:
+            New options.
+        """
         args = next((op.args for op in net.ops if op.type == "ImageInput"), None)
         if args is None:
             return self
@@ -68,30 +79,23 @@ class ImageOptions:
             resize=shorter if shorter != -1 else None,
             layout="NCHW" if args.get("use_gpu_transform") else "NHWC",
         )
+        return self.over(own)
+
+    def over(self, defaults: "ImageOptions") -> "ImageOptions":
+        """These options, with those left unset taken from others.
+
+        Args:
+            defaults: Where unset options come from.
+
+        Returns:
+            New options.
+        """
         chosen: dict[str, Any] = {field.name: getattr(self, field.name) for field in fields(self)}
-        return replace(own, **{name: value for name, value in chosen.items() if value is not None})
+        return replace(defaults, **{name: value for name, value in chosen.items() if value is not None})
 
 
 def _is_side(length: object) -> bool:
     return isinstance(length, int | np.integer) and 1 <= int(length) <= _LONGEST_SIDE
-
-
-def decode_image(content: bytes) -> "Image":
-    """Raises ValueError if it is no image, for the caller to say which it was."""
-    from PIL import Image, ImageOps, UnidentifiedImageError
-
-    try:
-        # Pillow's warnings pass: this runs on reading threads, and a filter would silence the whole process.
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content), formats=_FORMATS))
-        assert image is not None
-        if image.mode.startswith("I"):  # Pillow would clip 16 bits to 8, where it should scale them.
-            return Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
-        image.info.pop("transparency", None)  # Or Pillow warns that RGB loses it.
-        return image if image.mode in ("RGB", "L") else image.convert("RGB")
-    except UnidentifiedImageError:
-        raise ValueError("it is not an image in a known format") from None
-    except Exception as error:  # Each of Pillow's decoders fails in its own way.
-        raise ValueError(f"the image is damaged or too large ({error})") from error
 
 
 def image_of_pixels(pixels: Array) -> "Image":
@@ -128,16 +132,29 @@ class ImageTransform:
         if self._resize and self._resize < min(self._height, self._width):
             raise DataError(
                 f"images resized to {self._resize} are too small to cut {self._height}x{self._width} from. "
-                "Raise --image-resize or lower --image-size."
+                "Resize them to a longer side, or cut a smaller size."
             )
-        size = (self._height, self._width)
+        size = (int(self._height), int(self._width))
+        self.options = replace(
+            options,
+            size=size,
+            channel_order=self._order,
+            mean=tuple(np.ravel(0 if options.mean is None else options.mean).astype(float).tolist()),
+            scale=tuple(np.ravel(1 if options.scale is None else options.scale).astype(float).tolist()),
+            resize=None if options.resize is None else int(options.resize),
+            layout="NHWC" if self._channels_last else "NCHW",
+        )
         self.spec = TensorSpec(np.dtype(np.float32), (*size, count) if self._channels_last else (count, *size))
 
     def write(self, image: "Image", out: Array) -> None:
         """Put one image into a sample's place."""
-        pixels = np.asarray(self._centre(image).convert("L" if self._order == "gray" else "RGB"))
-        planes = pixels.reshape(self._height, self._width, -1).transpose(2, 0, 1)
-        target = out.transpose(2, 0, 1) if self._channels_last else out
+        self.normalize(self._centre(image), out)
+
+    def normalize(self, image: "Image", out: Array) -> None:
+        """Put an image that needs no resizing into the top left corner of a sample's place."""
+        pixels = np.asarray(image.convert("L" if self._order == "gray" else "RGB"))
+        planes = pixels.reshape(image.height, image.width, -1).transpose(2, 0, 1)
+        target = (out.transpose(2, 0, 1) if self._channels_last else out)[:, : image.height, : image.width]
         np.subtract(planes[::-1] if self._order == "bgr" else planes, self._mean, out=target)
         target *= self._scale
 

@@ -6,15 +6,17 @@ from pathlib import Path
 from devplace import near_misses
 from devplace.arguments import as_path
 from devplace.data.arrays import ArraySource
-from devplace.data.databases import Database, MiniDatabase
+from devplace.data.databases import Database, MiniDatabase, WatchedLmdb
 from devplace.data.dataset import Dataset, column_for
-from devplace.data.image_files import ImageSource, files_under, is_shown, list_images
-from devplace.data.images import SUFFIXES, ImageOptions
+from devplace.data.decoding import SUFFIXES
+from devplace.data.image_files import ImageSource, entries_of, files_under, list_images
+from devplace.data.images import ImageOptions
+from devplace.data.mapped import watch
 from devplace.data.records import RecordSource
 from devplace.errors import DataError, FileError
 from devplace.files import PathLike, read_bytes
 from devplace.net.array_files import NpyFiles, NpzFile, is_npy, is_npz, parse_npy
-from devplace.net.lmdb_files import is_lmdb, open_lmdb
+from devplace.net.lmdb_files import is_lmdb
 from devplace.net.minidb import is_minidb
 from devplace.net.wire import Buffer
 from devplace.tensors import Array, TensorSpec
@@ -28,8 +30,19 @@ def open_dataset(
 ) -> Dataset:
     """Open an .npz or .npy file, a folder of .npy files, an LMDB, a minidb, an image or a folder of images.
 
-    With `inputs`, the columns are checked against them, and take their names and types. Arrays feed the input that they
-    are named after. Where a file gives no names, its columns are `data` and `label`, or else feed `inputs` in order.
+    Args:
+        path: The file or folder. A folder of images may hold one folder for each class.
+        inputs: A model's inputs. The columns are checked against them, and take their names and types. Arrays feed the
+            input that they are named after. Where a file gives no names, its columns are `data` and `label`, or else
+            feed the inputs in order.
+        images: How images become arrays.
+
+    Returns:
+        The dataset, whose samples are read when they are asked for.
+
+    Raises:
+        FileError: The path cannot be read, or holds no dataset.
+        DataError: The dataset is empty or damaged, or does not fit `inputs`.
     """
     dataset = _open(as_path("path", path), inputs, images or ImageOptions())
     if not len(dataset):
@@ -38,17 +51,39 @@ def open_dataset(
 
 
 def read_arrays(path: PathLike) -> Mapping[str, Array]:
-    """The read-only arrays of an .npz file, or of .npy files under their names. Large ones are mapped, not read."""
+    """Open arrays of any shapes. Large ones are mapped, not read, so their file must not be saved again meanwhile.
+
+    Args:
+        path: An .npz or .npy file, or a folder of .npy files.
+
+    Returns:
+        Read-only arrays by name.
+
+    Raises:
+        FileError: The path cannot be read, or does not hold arrays.
+    """
     path = as_path("path", path)
     if not path.is_dir():
         return _file_arrays(read_bytes(path), path, "an .npz file or a folder of .npy files")
     files = files_under(path, (".npy",))
     if not files:
         raise FileError(f"{path} holds no .npy files. Pass an .npz file or a folder of .npy files.")
-    return NpyFiles({file.relative_to(path).with_suffix("").as_posix(): file for file in files})
+    return _WatchedNpyFiles({file.relative_to(path).with_suffix("").as_posix(): file for file in files})
+
+
+class _WatchedNpyFiles(NpyFiles):
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        super().__init__(files)
+        self._paths = files
+
+    def __getitem__(self, name: str) -> Array:
+        array = super().__getitem__(name)
+        watch(array, self._paths[name])
+        return array
 
 
 def _file_arrays(content: Buffer, path: Path, formats: str) -> Mapping[str, Array]:
+    watch(content, path)
     if is_npy(content):
         return {path.stem: parse_npy(content, str(path))}
     if is_npz(content) or content[: len(_EMPTY_ZIP)] == _EMPTY_ZIP:
@@ -63,7 +98,7 @@ def _open(path: Path, inputs: Mapping[str, TensorSpec] | None, images: ImageOpti
         raise FileError(f"{path} is a pipe, and a dataset is read more than once. Save it to a file first.")
     content = read_bytes(path)
     if is_lmdb(content):
-        return _of_records(open_lmdb(path, DataError), path, inputs, images)
+        return _of_records(WatchedLmdb(path), path, inputs, images)
     if is_minidb(content):
         return _of_records(MiniDatabase(content, path), path, inputs, images)
     if not (is_npy(content) or is_npz(content)) and (near_misses.is_image(content) or path.suffix.lower() in SUFFIXES):
@@ -72,10 +107,7 @@ def _open(path: Path, inputs: Mapping[str, TensorSpec] | None, images: ImageOpti
 
 
 def _open_folder(folder: Path, inputs: Mapping[str, TensorSpec] | None, images: ImageOptions) -> Dataset:
-    try:
-        entries = sorted((path for path in folder.iterdir() if is_shown(path.name)), key=lambda path: path.name)
-    except OSError as error:
-        raise FileError(f"cannot read {folder}: {error.strerror}. Check the path and its permissions.") from error
+    entries = entries_of(folder)
     names = {path.name.lower(): path for path in entries}
     if "data.mdb" in names:
         return _open(names["data.mdb"], inputs, images)

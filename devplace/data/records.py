@@ -7,7 +7,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from devplace.data.databases import Database
-from devplace.data.images import ImageOptions, ImageTransform, decode_image, image_of_pixels
+from devplace.data.decoding import ImageDecoder
+from devplace.data.images import ImageOptions, ImageTransform, image_of_pixels
 from devplace.errors import DataError
 from devplace.net.schema import BlobProto, CaffeDatum, Message, TensorProto, TensorProtos
 from devplace.net.tensor_protos import tensor_array
@@ -26,6 +27,7 @@ class RecordSource:
         self._database = database
         self._what = what
         self._transform = None
+        self._decoder = ImageDecoder(options.background)
         if not len(database):
             raise DataError(f"{what} is empty: it has no records. Write it again.")
         try:
@@ -39,11 +41,12 @@ class RecordSource:
             }
             takes_strings = wanted is not None and np.dtype(wanted.dtype).kind == "O"
             if options != ImageOptions() or (tensors[0].data_type == TensorProto.STRING and not takes_strings):
-                self._transform = ImageTransform(options, wanted, _image(tensors[0]))
+                self._transform = ImageTransform(options, wanted, self._image(tensors[0], 0))
             first = self._transform.spec if self._transform else TensorSpec.of(tensor_array(tensors[0]))
         except (DecodeError, ValueError) as error:
             raise self._unreadable(0, error) from error
         self.specs: Mapping[str, TensorSpec] = {names[0]: first, **specs}
+        self.images = self._transform.options if self._transform else None
 
     def __len__(self) -> int:
         return len(self._database)
@@ -57,7 +60,7 @@ class RecordSource:
                     raise ValueError(f"it has {len(tensors)} tensors, but the first record has {len(self.specs)}")
                 for position, name, buffer in columns:
                     if position == 0 and self._transform:
-                        self._transform.write(_image(tensors[0]), buffer[row])
+                        self._transform.write(self._image(tensors[0], index), buffer[row])
                         continue
                     sample = tensor_array(tensors[position])
                     if (sample.dtype, sample.shape) != self.specs[name]:
@@ -67,6 +70,13 @@ class RecordSource:
                     buffer[row, ...] = sample
             except (DecodeError, ValueError) as error:
                 raise self._unreadable(index, error) from error
+
+    def _image(self, tensor: Message, index: int) -> "Image":
+        if tensor.data_type != TensorProto.STRING:
+            return image_of_pixels(tensor_array(tensor))
+        if len(tensor.string_data) != 1:
+            raise ValueError(f"it holds {len(tensor.string_data)} strings where one encoded image should be")
+        return self._decoder.decode(tensor.string_data[0], f"record {index} of {self._what}")
 
     def _unreadable(self, index: int, error: Exception) -> DataError:
         key = self._database.key(index).decode(errors="backslashreplace")
@@ -110,11 +120,3 @@ def _datum_tensors(datum: Message) -> list[Message]:
     else:
         raise ValueError("it holds no tensors")
     return [data, TensorProto(data_type=TensorProto.INT32, int32_data=[datum.label])]
-
-
-def _image(tensor: Message) -> "Image":
-    if tensor.data_type != TensorProto.STRING:
-        return image_of_pixels(tensor_array(tensor))
-    if len(tensor.string_data) != 1:
-        raise ValueError(f"it holds {len(tensor.string_data)} strings where one encoded image should be")
-    return decode_image(tensor.string_data[0])

@@ -1,5 +1,7 @@
+import os
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -87,6 +89,35 @@ def test_the_pages_of_a_large_dataset_do_not_pile_up(tmp_path, monkeypatch):
     dataset = open_dataset(tmp_path)
     assert all(dataset.take([index])["x"].all() for index in range(400))
     assert resident_bytes(tmp_path / "x.npy") < 10 << 20
+
+
+@pytest.mark.parametrize("order", ["<f4", ">f4", "Fortran"])
+@pytest.mark.parametrize("rows", [10, 200])
+@pytest.mark.parametrize("suffix", [".npz", ".npy"])
+def test_a_mapped_file_that_is_saved_again_is_named(tmp_path, monkeypatch, suffix, rows, order):
+    monkeypatch.setattr("devplace.files._MAP_FROM_BYTES", 1)
+    data = np.arange(200 * 64, dtype="f").reshape(200, 64)
+    stored = np.asfortranarray(data) if order == "Fortran" else data.astype(order)
+    path = tmp_path / f"data{suffix}"
+    save = partial(np.save, path) if suffix == ".npy" else lambda array: np.savez(path, data=array)
+    save(stored)
+    os.utime(path, (0, 0))
+    dataset = open_dataset(tmp_path if suffix == ".npy" else path)
+    assert_same(dataset.take([7, 8, 9, 199, 3, 3])["data"], data[[7, 8, 9, 199, 3, 3]])
+    save(-stored[:rows])
+    with pytest.raises(DataError, match=r"data\.np.* has been written to"):
+        dataset.take([198])
+
+
+def test_shuffled_epochs_go_on_over_a_file_that_is_replaced_by_a_rename(tmp_path, monkeypatch):
+    monkeypatch.setattr("devplace.files._MAP_FROM_BYTES", 1)
+    data = np.arange(200 * 3).reshape(200, 3)
+    np.savez(tmp_path / "data.npz", data=data)
+    dataset = open_dataset(tmp_path / "data.npz")
+    np.savez(tmp_path / "new.npz", data=-data)
+    (tmp_path / "new.npz").replace(tmp_path / "data.npz")
+    for batch in np.random.default_rng(0).permutation(200).reshape(-1, 8):
+        assert_same(dataset.take(batch)["data"], data[batch])
 
 
 def test_scoped_names(tmp_path):

@@ -125,6 +125,16 @@ def test_a_truncated_database(database):
             open_dataset(path)
 
 
+def test_a_database_that_is_written_again_is_named(database, monkeypatch):
+    monkeypatch.setattr("devplace.files._MAP_FROM_BYTES", 1)
+    path = database({b"a": record({"float_data": [1, 2]}), b"b": record({"float_data": [3, 4]})})
+    dataset = open_dataset(path)
+    assert dataset.take([1])["data"].tolist() == [[3, 4]]
+    (path / "data.mdb" if path.is_dir() else path).write_bytes(b"")
+    with pytest.raises(DataError, match="has been written to"):
+        dataset.take([1])
+
+
 def test_an_lmdb_opens_twice_and_gains_no_file(tmp_path):
     path = write_lmdb(tmp_path / "db", RECORDS)
     first, second = open_dataset(path), open_dataset(path / "data.mdb")

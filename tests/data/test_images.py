@@ -6,10 +6,13 @@ import pytest
 from devplace.cli.data_options import image_options
 from PIL import Image
 
-from devplace.data import ImageOptions, open_dataset
-from devplace.errors import DataError, UsageError
+from devplace.data import ImageOptions, model_metadata, open_dataset
+from devplace.data.preprocessing import read_preprocessing
+from devplace.errors import DataError, DevplaceWarning, FileError, UsageError
 from devplace.tensors import TensorSpec
 from tests.support.formats import assert_same, written
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*have no images")
 
 RGB = np.random.default_rng(0).integers(0, 256, (4, 6, 3), np.uint8)
 PLANES = RGB.transpose(2, 0, 1).astype("f")
@@ -61,6 +64,78 @@ def test_images_as_cameras_and_editors_save_them(tmp_path):
     assert_same(read(saved(tmp_path / "a.png", np.rot90(RGB).copy(), exif=turned)), PLANES[::-1])
     assert_same(read(saved(tmp_path / "no suffix", with_alpha, format="PNG")), PLANES[::-1])
     assert_same(read(saved(tmp_path / "c.png", RGB[..., 0].astype("u2") * 257)), PLANES[[0, 0, 0]])
+
+
+RAMP = np.tile(np.arange(0, 256, 51), (2, 1))
+
+
+@pytest.mark.parametrize(
+    ("pixels", "white"),
+    [(RAMP.astype("f") / 255, 1), (RAMP.astype("f"), 255), (RAMP.astype("i4"), 255), (RAMP.astype("i4") * 257, 65535)],
+)
+def test_pixels_of_32_bits_are_scaled_by_a_range_that_is_named(tmp_path, pixels, white):
+    with pytest.warns(DevplaceWarning, match=f"32-bit.* {white} is taken as white"):
+        assert_same(read(saved(tmp_path / "a.tif", pixels), channel_order="gray")[0], RAMP.astype("f"))
+
+
+@pytest.mark.parametrize("pixels", [RAMP.astype("f") - 1, RAMP.astype("i4") << 20, RAMP.astype("f") * np.nan])
+def test_pixels_of_no_usual_range_are_refused(tmp_path, pixels):
+    with pytest.raises(DataError, match="which value is white"):
+        read(saved(tmp_path / "a.tif", pixels))
+
+
+def test_a_dark_image_of_16_bits_and_further_frames_are_pointed_out(tmp_path):
+    with pytest.warns(DevplaceWarning, match="nearly black"):
+        read(saved(tmp_path / "a.png", RAMP.astype("u2")))
+    with pytest.warns(DevplaceWarning, match="only the first"):
+        assert_same(
+            read(saved(tmp_path / "a.tif", save_all=True, append_images=[Image.new("RGB", (6, 4))])), PLANES[::-1]
+        )
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+def test_transparent_pixels_are_laid_over_a_background(tmp_path, mode):
+    stroke = np.uint8([[[0, 0, 0, 0], [0, 0, 0, 255], [0, 0, 0, 51]]])
+    Image.fromarray(stroke).convert(mode).save(tmp_path / "a.png")
+    with pytest.warns(DevplaceWarning, match="transparent") as caught:
+        assert read(tmp_path / "a.png", channel_order="gray").tolist() == [[[255, 0, 204]]]
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        assert read(tmp_path / "a.png", channel_order="gray", background=100).tolist() == [[[100, 0, 80]]]
+
+
+def test_skipped_files_empty_classes_and_splits_taken_for_classes_are_pointed_out(tmp_path):
+    for name in ("train/cat/1.png", "train/dog/1.png", "test/cat/1.png", "test/dog/1.png"):
+        saved(tmp_path / name)
+    with pytest.warns(DevplaceWarning, match="are its folders test, train, but these each hold the folders cat, dog"):
+        open_dataset(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        open_dataset(tmp_path / "train")
+    written(tmp_path / "train/fox/1.HEIC", "a photo")
+    with pytest.warns(DevplaceWarning) as caught:
+        open_dataset(tmp_path / "train")
+    assert "left out, such as fox/1.HEIC" in str(caught[0].message)
+    assert "have no images: fox" in str(caught[1].message)
+
+
+STORED_PREPROCESSING = """{"version": 1, "images": {"size": [4, 6], "channel_order": "bgr", "mean": [1.0, 2.0, 3.0],
+"scale": [1.0], "resize": null, "layout": "NHWC", "background": null}, "classes": ["cat"]}"""
+
+
+def test_metadata_holds_the_settled_options_and_version_1_stays_readable(tmp_path):
+    saved(tmp_path / "cat/1.png")
+    inputs = {"x": TensorSpec(np.dtype("f"), ("N", "H", "W", 3))}
+    dataset = open_dataset(tmp_path, inputs=inputs, images=ImageOptions(mean=np.array([1, 2, 3])))
+    expected = (ImageOptions((4, 6), "bgr", (1, 2, 3), (1,), None, "NHWC"), ("cat",))
+    assert read_preprocessing(model_metadata(dataset), "m") == expected
+    assert read_preprocessing({"devplace.preprocessing": STORED_PREPROCESSING}, "m") == expected
+    for old, new, message in (
+        ('"version": 1', '"version": 2', "Upgrade"),
+        ("bgr", "hsv", "damaged"),
+        ("}", "", "damaged"),
+    ):
+        with pytest.raises(FileError, match=message):
+            read_preprocessing({"devplace.preprocessing": STORED_PREPROCESSING.replace(old, new)}, "m")
 
 
 @pytest.fixture
