@@ -1,6 +1,5 @@
 """Reading users' files without changing them, and writing results that are whole or absent."""
 
-import codecs
 import contextlib
 import errno
 import mmap
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _MAP_FROM_BYTES = 16 << 20
 _CHUNK_BYTES = 2 << 20
 
@@ -37,20 +37,10 @@ def read_bytes(path: PathLike) -> bytes | mmap.mmap:
 
 def decode_text(content: bytes) -> str:
     """Text as editors save it: UTF-8 or UTF-16 with or without a mark, or Windows-1252; any line ending."""
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = content.decode("utf-32", "replace")
-    elif content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = content.decode("utf-16", "replace")
-    elif len(content) >= 4 and content[1:4:2] == b"\0\0" and all(content[0:4:2]):
-        text = content.decode("utf-16-le", "replace")
-    elif len(content) >= 4 and content[0:4:2] == b"\0\0" and all(content[1:4:2]):
-        text = content.decode("utf-16-be", "replace")
-    else:
-        content = content.removeprefix(codecs.BOM_UTF8)
-        try:
-            text = content.decode()
-        except UnicodeDecodeError:
-            text = content.decode("cp1252", "replace")
+    import chardet  # Binary files are spared its import.
+
+    encoding = chardet.detect(content, include_encodings=_ENCODINGS, max_bytes=len(content) + 1)["encoding"]
+    text = content.decode(encoding or "utf-8", "replace")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
 
 

@@ -3,7 +3,11 @@
 import re
 from mmap import mmap
 
-from devplace.files import decode_text
+DETECTRON_REMEDY = (
+    "Detectron builds its net in Python, from the .yaml. To get it, run Detectron's `tools/convert_pkl_to_pb.py --cfg "
+    "CONFIG.yaml --out_dir DIR TEST.WEIGHTS FILE.pkl`, or Detectron2's `tools/deploy/export_model.py --format caffe2`, "
+    "and pass the folder that it writes."
+)
 
 _HEAD_BYTES = 4096
 _ZIP_TAIL_BYTES = 1 << 17
@@ -17,6 +21,7 @@ _ARCHIVES = {
     rb"Rar!\x1a\x07": "rar",
     rb".{257}ustar(\x0000|  \0)": "tar",
 }
+_BLANK = re.compile(rb"(\xef\xbb\xbf)?\s*\x1a?|(\xff\xfe|\xfe\xff)[\s\0]*")
 _IMAGE = rb"\x89PNG\r\n|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP"
 _HTML = r"(<\?xml[^>]*>\s*)?(<!--.*?-->\s*)?<(!doctype\s+html|html|head|body|meta|title|script)\b"
 
@@ -28,8 +33,9 @@ def is_image(content: bytes | mmap) -> bool:
 def explain(content: bytes | mmap) -> str | None:
     """What the file is and what to do about it, as words that follow its name; None if it is no known mistake."""
     head = content[:_HEAD_BYTES]
-    text = decode_text(head).lstrip()
-    if not text and len(content) == len(head):
+    # The signs are all ASCII, so they show in any encoding once zeros and a byte order mark are gone.
+    text = head.decode("ascii", "ignore").replace("\0", "").lstrip()
+    if len(content) == len(head) and _BLANK.fullmatch(head):
         return "is empty. Download or export it again."
     if text.startswith(("version https://git-lfs", "version https://hawser")):
         return "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."

@@ -42,7 +42,7 @@ def test_a_path_in_place_of_a_model_points_to_load(call):
     ("named", "call"),
     [
         ("path", lambda: devplace.load(MODEL)),
-        ("path", lambda: devplace.load(b"\x0a\x00")),
+        ("path", lambda: devplace.load(7)),
         ("init", lambda: devplace.load(PATH, IMAGES)),
         ("folder", lambda: MODEL.save(None)),
         ("inputs", lambda: devplace.to_onnx(MODEL, ["data"])),

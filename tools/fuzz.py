@@ -31,7 +31,7 @@ from devplace.net import Model, Net, Op, fills, wire
 from devplace.net.binary import parse_binary_net, write_binary_net
 from devplace.net.checkpoints import read_checkpoint
 from devplace.net.messages import MessageReader
-from devplace.net.net_files import parse_net
+from devplace.net.net_files import parse_nets
 from devplace.net.pickles import read_pickled_arrays
 from devplace.net.schema import NetDef
 from devplace.net.text import parse_text_net, write_text_net
@@ -121,11 +121,11 @@ def check_wire(content):
     ours = _or_none(lambda: parse_binary_net(content, "case", large_bytes=0), wire.WireError, DecodeError)
     theirs = _or_none(lambda: MessageReader("case").net(NetDef.FromString(content)), DecodeError)
     assert ours == theirs, "the scanner and protobuf disagree"
-    net = _or_none(lambda: parse_net(content, Path("case")))
-    if net is not None and net.ops:
+    net = _or_none(lambda: parse_nets(content, Path("case")))
+    if isinstance(net, Net) and net.ops:
         file = io.BytesIO()
         write_binary_net(net, file)
-        assert parse_net(file.getvalue(), Path("copy")) == net, "saving lost something"
+        assert parse_nets(file.getvalue(), Path("copy")) == net, "saving lost something"
         _use(net)
     return net is not None
 
@@ -151,14 +151,14 @@ def check_dataset(content):
 
 
 def check_minidb(content):
-    checkpoint = _or_none(lambda: read_checkpoint(content, "case"))
+    checkpoint = _or_none(lambda: read_checkpoint(content, Path("case")))
     if checkpoint is not None:
         dict(Model(Net(), checkpoint.init).weights)
     return check_dataset(content) or checkpoint is not None
 
 
 def check_pickle(content):
-    arrays = _or_none(lambda: read_pickled_arrays(content, "case"))
+    arrays = _or_none(lambda: read_pickled_arrays(content, "case")[0])
     assert arrays is None or all(array.dtype.kind in "biuf" for array in arrays.values())
     return arrays is not None
 

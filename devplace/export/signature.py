@@ -9,10 +9,11 @@ from devplace.arguments import as_names
 from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
 from devplace.export.inputs import input_spec
 from devplace.net import Model, Net, Op
+from devplace.net.layers import layer_weights
 from devplace.net.loads import hidden_weights
 from devplace.net.readers import READER_OPS
 from devplace.net.roles.expectations import Expectation, Shape, expectations
-from devplace.net.roles.inputs import Dummies, find_dummies, layer_weights, weight_shapes
+from devplace.net.roles.inputs import Dummies, find_dummies, weight_shapes
 from devplace.net.roles.outputs import find_outputs
 from devplace.net.versions import Dataflow, Version, effects
 from devplace.tensors import InputSpecs, TensorSpec

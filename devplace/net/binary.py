@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from devplace.errors import NetError
 from devplace.files import array_chunks, release_pages
 from devplace.net import limits, wire
 from devplace.net.messages import MessageReader, to_message, too_many_parts
@@ -22,6 +23,7 @@ _TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])
 
 _LARGE_BYTES = 1024
 """Below this, protobuf is faster than a view."""
+_LARGEST_MESSAGE = 2**31 - 1
 _TAGS_AT_ONCE = 1 << 19
 _MOST_FIELDS_BESIDE_FLOATS = 16
 _VARINT_STEPS = np.uint64(1) << np.arange(7, 64, 7, dtype=np.uint64)
@@ -113,12 +115,24 @@ def _tagged_floats(content: Buffer, start: int, end: int) -> Array:
 
 def write_binary_net(net: Net, file: IO[bytes]) -> None:
     """Write the bytes that Caffe2 would, in constant memory."""
+    for piece in _net_pieces(net):
+        file.writelines(piece.chunks)
+
+
+def net_bytes(net: Net) -> bytes:
+    """The net as one message, which protobuf must be able to parse."""
+    pieces = list(_net_pieces(net))
+    if sum(piece.size for piece in pieces) > _LARGEST_MESSAGE:
+        raise NetError(f"the net {net.name!r} is over protobuf's limit of 2 GB for a message. Save it with `save`.")
+    return b"".join(chunk for piece in pieces for chunk in piece.chunks)
+
+
+def _net_pieces(net: Net) -> Iterator["_Piece"]:
     before, after = _split(to_message(replace(net, ops=()), NetDef()).SerializePartialToString(), NET_OP)
-    file.write(before)
+    yield _Piece.of(before)
     for op in net.ops:
-        for piece in _in_field(NET_OP, _op_pieces(op)):
-            file.writelines(piece.chunks)
-    file.write(after)
+        yield from _in_field(NET_OP, _op_pieces(op))
+    yield _Piece.of(after)
 
 
 class _Piece(NamedTuple):

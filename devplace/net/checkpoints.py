@@ -1,7 +1,11 @@
-"""What Caffe2's Save operator and predictor exporter write: blobs in a minidb, and perhaps a net among them."""
+"""What Caffe2's Save operator and predictor exporter write: blobs in a database, and perhaps a net among them."""
 
 from collections import defaultdict
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -11,6 +15,7 @@ from devplace.errors import FileError, NetError
 from devplace.net import limits, minidb
 from devplace.net.dtypes import dtype_of
 from devplace.net.fills import fill_ops, quantized_fill
+from devplace.net.lmdb_files import is_lmdb, open_lmdb
 from devplace.net.messages import MessageReader, read_only, too_many_parts
 from devplace.net.ops import Net, Op
 from devplace.net.schema import BlobProto, Message, MetaNetDef
@@ -21,37 +26,73 @@ _META_NET = "!!META_NET_DEF"
 _CHUNK_SEPARATOR = b"#%"
 
 
-class Checkpoint(NamedTuple):
+class SavedBlobs(NamedTuple):
     init: Net
-    net: Net | None = None
+    net: Net | None
     """Only a predictor export has one."""
+    left_out: dict[str, str]
+    """What kind of thing each blob is that no init net can make."""
 
 
-def read_checkpoint(content: Buffer, what: str) -> Checkpoint:
-    chunks: dict[bytes, list[minidb.Record]] = defaultdict(list)
-    for number, record in enumerate(minidb.records(content, what)):
-        if number == 0 and not _is_blob(content[record.start : record.end]):
-            raise FileError(
-                f"{what} is a dataset, or is damaged: its records are not blobs. Pass a dataset with --data."
-            )
-        if number >= limits.MAX_PARTS:
-            raise too_many_parts(what)
-        chunks[content[record.key_start : record.start].partition(_CHUNK_SEPARATOR)[0]].append(record)
+def is_database(content: Buffer) -> bool:
+    return minidb.is_minidb(content) or is_lmdb(content)
+
+
+def read_checkpoint(content: Buffer, path: Path) -> SavedBlobs:
+    chunks: dict[bytes, list[Callable[[], bytes]]] = defaultdict(list)
     ops: list[Op] = []
+    left_out = {}
     meta = None
-    for key, records in chunks.items():
-        try:
-            blobs = [BlobProto.FromString(content[record.start : record.end]) for record in records]
+    key = b""
+    try:
+        for number, (key, read) in enumerate(_records(content, path)):
+            if number == 0 and not _is_blob(read()):
+                raise FileError(
+                    f"{path} is a dataset, or is damaged: its records are not blobs. Pass a dataset with `data=`."
+                )
+            if number >= limits.MAX_PARTS:
+                raise too_many_parts(str(path))
+            chunks[key.partition(_CHUNK_SEPARATOR)[0]].append(read)
+        for key, reads in chunks.items():
+            blobs = [BlobProto.FromString(read()) for read in reads]
             if key.decode() == _META_NET:
                 meta = MetaNetDef.FromString(blobs[0].content or b"".join(blobs[0].tensor.string_data))
+            elif made := _blob_ops(key.decode(), blobs):
+                ops += made
             else:
-                ops += _blob_ops(key.decode(), blobs)
-        except (DecodeError, ValueError, NetError) as error:
-            raise FileError(
-                f"{what} is truncated or damaged: cannot read the blob {key.decode(errors='replace')!r}: "
-                f"{str(error).rstrip('.')}. Copy or save it again."
-            ) from error
-    return Checkpoint(Net(tuple(ops))) if meta is None else _predictor(meta, ops, what)
+                left_out[key.decode()] = f"a {blobs[0].type:.80}"
+    except (DecodeError, ValueError, NetError) as error:
+        raise FileError(
+            f"{path} is truncated or damaged: cannot read the blob {key.decode(errors='replace')!r}: "
+            f"{str(error).rstrip('.')}. Copy or save it again."
+        ) from error
+    init, net = (Net(tuple(ops)), None) if meta is None else _predictor(meta, ops, str(path))
+    return SavedBlobs(init, net, left_out)
+
+
+def holds_blobs(content: Buffer, path: Path) -> bool:
+    """Whether a database is a checkpoint or a predictor export, and not a dataset."""
+    return any(_is_blob(read()) for _, read in islice(_records(content, path), 1))
+
+
+def is_predictor_export(content: Buffer, path: Path) -> bool:
+    return any(key.startswith(_META_NET.encode()) for key, _ in _records(content, path))
+
+
+def _records(content: Buffer, path: Path) -> Iterator[tuple[bytes, Callable[[], bytes]]]:
+    """Each key, and a way to read its value, so that only one blob's records are in memory at a time."""
+    if not is_lmdb(content):
+        for record in minidb.records(content, str(path)):
+            yield content[record.key_start : record.start], partial(_cut, content, record.start, record.end)
+        return
+    if not path.is_file():
+        raise FileError(f"{path} is an LMDB, which can be read only from its file. Pass its path.")
+    database = open_lmdb(path, FileError)
+    yield from ((database.key(index), partial(database.value, index)) for index in range(len(database)))
+
+
+def _cut(content: Buffer, start: int, end: int) -> bytes:
+    return content[start:end]
 
 
 def _is_blob(value: bytes) -> bool:
@@ -79,7 +120,7 @@ def _blob_ops(name: str, blobs: list[Message]) -> tuple[Op, ...]:
     return ()
 
 
-def _predictor(meta: Message, weights: list[Op], what: str) -> Checkpoint:
+def _predictor(meta: Message, weights: list[Op], what: str) -> tuple[Net, Net]:
     reader = MessageReader(what)
     nets = {entry.key: reader.net(entry.value) for entry in meta.nets}
     names = {entry.key: tuple(blob for blob in entry.value if isinstance(blob, str)) for entry in meta.blobs}
@@ -98,4 +139,4 @@ def _predictor(meta: Message, weights: list[Op], what: str) -> Checkpoint:
     stored = {blob for op in weights for blob in op.outputs}
     if missing := [blob for blob in names.get("PARAMETERS_BLOB_TYPE", ()) if blob not in stored]:
         raise FileError(f"{what} is truncated: it lacks the weight {missing[0]!r}. Copy or export it again.")
-    return Checkpoint(Net((*weights, *further)), replace(net, external_outputs=outputs or net.external_outputs))
+    return Net((*weights, *further)), replace(net, external_outputs=outputs or net.external_outputs)

@@ -5,20 +5,9 @@ from pathlib import Path
 
 from devplace.errors import DevplaceWarning, FileError, NetError
 from devplace.net import fills, limits
-from devplace.net.ops import Net
+from devplace.net.layers import layer_weights
+from devplace.net.ops import Argument, Net, Op
 from devplace.net.versions import net_effects
-
-_LAYERS = (
-    "Conv",
-    "ConvTranspose",
-    "FC",
-    "FCTransposed",
-    "SpatialBN",
-    "AffineChannel",
-    "Int8Conv",
-    "Int8ConvRelu",
-    "Int8FC",
-)
 
 # The lists through which an operator ties the blobs of its nested net to its own, and the kind of their items.
 _BINDINGS: dict[str, dict[str, type]] = {
@@ -33,6 +22,7 @@ _BINDINGS: dict[str, dict[str, type]] = {
 
 def check_bindings(net: Net, path: Path) -> None:
     for op in net.walk():
+        _check_repeated_arguments(op, path)
         for name, kind in _BINDINGS.get(op.type.removesuffix("Gradient"), {}).items():
             given = op.args.get(name, [])
             if not isinstance(given, list) or not all(isinstance(item, kind) for item in given):
@@ -42,20 +32,29 @@ def check_bindings(net: Net, path: Path) -> None:
             raise NetError(f"{path}: the argument 'timestep' of {op} must be a name. Correct the net.")
 
 
+def _check_repeated_arguments(op: Op, path: Path) -> None:
+    seen: dict[str, Argument] = {}
+    for argument in op.arguments:
+        first = seen.setdefault(argument.name, argument)
+        if first is not argument and first != argument:
+            message = f"{path}: {op} has two values for {argument.name!r}, which Caffe2 refuses. The last one is used."
+            warnings.warn(message, DevplaceWarning, stacklevel=4)
+
+
 def check_pair(net: Net, init: Net, net_file: Path, init_file: Path) -> None:
     used, made = net_effects(net), net_effects(init)
     # An init net runs first, so it cannot read what only the net writes.
     if not used.reads and set(made.reads) & set(used.writes):
         raise FileError(
             f"the nets are swapped: {net_file} fills the weights that {init_file} reads. "
-            f"Pass {init_file} as the net, and {net_file} with --init."
+            f"Pass {init_file} as the net, and {net_file} with `init=`."
         )
-    if made.reads and not any(map(fills.is_fill, init.ops)) and set(made.reads) & set(_parameters(init)):
+    if made.reads and not any(map(fills.is_fill, init.ops)) and set(made.reads) & set(layer_weights(init)):
         raise FileError(
-            f"{init_file} is a predict net, not an init net: it fills no weight. Pass the init net with --init."
+            f"{init_file} is a predict net, not an init net: it fills no weight. Pass the init net with `init=`."
         )
     free = set(used.reads)
-    wanted = [blob for blob in _parameters(net) if blob in free]
+    wanted = [blob for blob in layer_weights(net) if blob in free]
     written = set(made.writes)
     missing = [blob for blob in wanted if blob not in written]
     needed = free.union(*(op.inputs for op in init.ops))
@@ -74,10 +73,20 @@ def check_pair(net: Net, init: Net, net_file: Path, init_file: Path) -> None:
         )
 
 
+def check_without_weights(net: Net, init_file: Path) -> None:
+    """Caffe2 writes an init net with no operators as no bytes, and so does a download that failed."""
+    free = set(net_effects(net).reads)
+    if wanted := [blob for blob in layer_weights(net) if blob in free]:
+        raise FileError(
+            f"{init_file} is empty, but the net needs the weights {_some(wanted)}. Download or export it again; "
+            "to feed them, pass the net alone."
+        )
+
+
 def check_alone(net: Net, net_file: Path) -> None:
     if _only_fills(net) and "init" in net_file.stem.lower():
         warnings.warn(
-            f"{net_file} only fills blobs, like an init net. Pass the predict net, and this file with --init.",
+            f"{net_file} only fills blobs, like an init net. Pass the predict net, and this file with `init=`.",
             DevplaceWarning,
             stacklevel=3,
         )
@@ -100,10 +109,6 @@ def check_filled_size(net: Net, path: Path) -> None:
 
 def _only_fills(net: Net) -> bool:
     return bool(net.ops) and all(map(fills.is_fill, net.ops))
-
-
-def _parameters(net: Net) -> list[str]:
-    return list(dict.fromkeys(blob for op in net.walk() if op.type in _LAYERS for blob in op.inputs[1:]))
 
 
 def _some(blobs: list[str]) -> str:

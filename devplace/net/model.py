@@ -5,23 +5,41 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from devplace.arguments import as_path, require
+from devplace.arguments import as_path, require, wrong_type
 from devplace.devices.generators import Generator, default_generator
 from devplace.files import PathLike
 from devplace.net import fills
+from devplace.net.binary import net_bytes
 from devplace.net.folders import save_folder
 from devplace.net.loads import loads_everything
 from devplace.net.ops import Net, Op
+from devplace.net.schema import Message, NetDef
 from devplace.net.versions import effects
 from devplace.tensors import Array, TensorSpec
 
 
 @dataclass(frozen=True, repr=False)
 class Model:
-    """A net, and the init net that runs once before it. Change it with `dataclasses.replace`."""
+    """A Caffe2 net, and the init net that runs once before it. Change it with `dataclasses.replace`.
+
+    `devplace.load` makes one from files, from bytes or from Caffe2's own NetDef messages.
+
+    Args:
+        net: The operators that run for each batch.
+        init: The operators that make the weights.
+        value_info: The types and shapes of inputs, by name.
+        source: What messages call the model.
+        seed: What random fills derive their values from, together with the name of their blob.
+        seed_chosen: Whether the caller chose that seed.
+        files: The files that were read.
+
+    Raises:
+        UsageError: `net` or `init` is not a `Net`.
+    """
 
     net: Net
     init: Net = field(default_factory=Net)
@@ -35,6 +53,10 @@ class Model:
     """False where the seed is only that of the default generator."""
     files: tuple[Path, ...] = field(default=(), compare=False)
     """The files that were read. An edited model keeps them, so they do not identify its content."""
+
+    def __post_init__(self) -> None:
+        for name, given in (("net", self.net), ("init", self.init)):
+            require(name, given, Net, "a devplace.Net. For a path, bytes or a NetDef, call devplace.load(net, init)")
 
     @cached_property
     def weights(self) -> Mapping[str, Array]:
@@ -75,6 +97,24 @@ class Model:
     def save(self, folder: PathLike, text: bool = False) -> None:
         """Write predict_net.pb and init_net.pb (.pbtxt with `text`), and value_info.json if there is any."""
         save_folder(as_path("folder", folder), self.net, self.init, self.value_info, text)
+
+    def to_netdefs(self, message_class: Any = NetDef) -> tuple[Message, Message]:
+        """The net and the init net as protobuf messages.
+
+        Args:
+            message_class: Such as `caffe2_pb2.NetDef`, for code that insists on it. The default has the same fields
+                and the same bytes on the wire, and Caffe2's `workspace` and `Predictor` take it as it is.
+
+        Returns:
+            The predict net and the init net, as new messages that share nothing with the model.
+
+        Raises:
+            NetError: A net is over protobuf's limit of 2 GB. `save` has no such limit.
+            UsageError: `message_class` is not a class of protobuf messages.
+        """
+        if not (isinstance(message_class, type) and hasattr(message_class, "FromString")):
+            raise wrong_type("message_class", message_class, "a protobuf class, such as caffe2_pb2.NetDef")
+        return message_class.FromString(net_bytes(self.net)), message_class.FromString(net_bytes(self.init))
 
     def __repr__(self) -> str:
         return f"<Model {self.source or self.net.name!r}: {len(self.net.ops)} operators, {len(self.weights)} weights>"

@@ -1,53 +1,73 @@
 """One file of a model: which format it has, what it holds, and what else it may be."""
 
+import re
+from itertools import islice
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from devplace import near_misses
 from devplace.errors import FileError
+from devplace.files import decode_text
 from devplace.net import limits, wire
 from devplace.net.binary import parse_binary_net
-from devplace.net.folders import NAMELESS_NET
-from devplace.net.messages import too_deep
+from devplace.net.messages import MessageReader, too_deep
 from devplace.net.ops import Net
-from devplace.net.schema import TensorProtos
-from devplace.net.text import is_text, parse_text_net
+from devplace.net.schedule import Schedule, runs_of
+from devplace.net.schema import NET_OP, PlanDef, TensorProtos
+from devplace.net.text import is_text, parse_text_nets
 from devplace.net.versions import nested_net
 from devplace.net.wire import Buffer
+
+NAMELESS_NET = Net(other_fields=b"\x0a\x00")
+"""How a net with nothing in it is stored: with `name: ""`, as a file of no bytes looks like a failed download."""
 
 _NAME_TAG, _OP_TAG, _ONNX_VERSION_TAG = 0x0A, 0x12, 0x08
 _CAFFE1_LAYER, _CAFFE1_OLD_LAYER, _CAFFE1_OLD_LAYER_TYPE = 100, 2, 5
 _LAST_NET_FIELD, _NUM_WORKERS = 9, 4
+_PLAN_NETWORK = 2
 _SHORTEST_HEADER = 8
+_LONGEST_BLANK = 1 << 16
+_BLANK = re.compile(r"(?:\s|#.*+)*+")
+_DETECTRON_SECTION = re.compile(r"^(?:MODEL|_BASE_|FAST_RCNN|RPN):", re.MULTILINE)
 _SAMPLE_BYTES = 16 << 20
 _NET_ARGUMENTS = ("step_net", "then_net", "else_net", "cond_net", "loop_net")
 
 
-def parse_net(content: Buffer, path: Path) -> Net:
-    """The binary or text net in `content`."""
+def is_blank(content: Buffer) -> bool:
+    """Whether it holds nothing but comments."""
+    return len(content) <= _LONGEST_BLANK and is_text(content) and bool(_BLANK.fullmatch(decode_text(content[:])))
+
+
+def parse_nets(content: Buffer, path: Path, *, is_binary: bool = False) -> Net | Schedule:
+    """The binary or text NetDef or PlanDef in `content`."""
     if mistake := near_misses.explain(content):
         raise FileError(f"{path} {mistake}")
-    net = _parse_text(content, path) if is_text(content) else _parse_binary(content, path)
-    if net == Net():
+    parsed = _parse_text(content, path) if not is_binary and is_text(content) else _parse_binary(content, path)
+    if parsed == Net():
         raise FileError(f"{path} is empty, apart from comments. Download or export it again.")
-    _check_operators(net, path, depth=0)
-    return Net() if net == NAMELESS_NET else net
+    for net in parsed.nets if isinstance(parsed, Schedule) else [parsed]:
+        _check_operators(net, path, depth=0)
+    return Net() if parsed == NAMELESS_NET else parsed
 
 
-def _parse_text(content: Buffer, path: Path) -> Net:
+def _parse_text(content: Buffer, path: Path) -> Net | Schedule:
     try:
-        return parse_text_net(content[:], str(path))
+        return parse_text_nets(content[:], str(path))
     except FileError:
         # The start of a binary net is a newline, the length of its name and the name.
         if len(content) > 1 and content[0] == _NAME_TAG and len(content) - 2 <= content[1] and b":" not in content[2:]:
             return _parse_binary(content, path)
+        if path.suffix.lower() in (".yaml", ".yml") or _DETECTRON_SECTION.search(decode_text(content[: 1 << 16])):
+            raise FileError(f"{path} is a YAML configuration, not a net. {near_misses.DETECTRON_REMEDY}") from None
         raise
 
 
-def _parse_binary(content: Buffer, path: Path) -> Net:
+def _parse_binary(content: Buffer, path: Path) -> Net | Schedule:
     try:
         _refuse_other_messages(content, path)
+        if _is_plan(content):
+            return _parse_binary_plan(content, str(path))
         net = parse_binary_net(content, str(path))
     except wire.TruncatedError as error:
         if content[0] not in (_NAME_TAG, _OP_TAG):
@@ -58,6 +78,23 @@ def _parse_binary(content: Buffer, path: Path) -> Net:
     if not net.ops and any(map(_is_foreign, wire.fields(net.other_fields))):
         raise _not_a_net(content, path)
     return net
+
+
+def _is_plan(content: Buffer) -> bool:
+    """A plan has its nets where a net has its operators. The first may be an init net with nothing in it."""
+    for field in islice(wire.fields(content), 16):
+        if field[:2] == (_PLAN_NETWORK, wire.DELIMITED):
+            if _has_operator_type(content, field):
+                return False
+            if _holds_operators(content, field):
+                return True
+    return False
+
+
+def _parse_binary_plan(content: Buffer, what: str) -> Schedule:
+    reader = MessageReader(what)
+    plan = reader.parse(PlanDef, content[:])
+    return Schedule(tuple(map(reader.net, plan.network)), tuple(runs_of(plan.execution_step)))
 
 
 def _not_a_net(content: Buffer, path: Path) -> FileError:
@@ -75,7 +112,7 @@ def _refuse_other_messages(content: Buffer, path: Path) -> None:
     """Other protobuf messages would parse as nets of nonsense. The first few fields give them away."""
     if content[0] == _ONNX_VERSION_TAG and content[2:3] in (b"\x12", b"\x1a", b"\x22", b"\x28", b"\x32", b"\x3a"):
         raise FileError(
-            f"{path} is an ONNX model, not a Caffe2 net. `devplace run` and `devplace train` take it as it is."
+            f"{path} is an ONNX model, not a Caffe2 net. Pass its path to the commands, which take it as it is."
         )
     for field, _ in zip(wire.fields(content), range(16), strict=False):
         if field.wire_type != wire.DELIMITED:
@@ -85,10 +122,6 @@ def _refuse_other_messages(content: Buffer, path: Path) -> None:
                 f"{path} is a Caffe 1 model, not a Caffe2 net. Translate it with Caffe2's caffe_translator."
             )
         if field.number == 2:
-            if _is_network(content, field):
-                raise FileError(
-                    f"{path} is a PlanDef, which schedules several nets. Save the net that you want by itself."
-                )
             return
         if (
             field.number == 1
@@ -115,10 +148,9 @@ def _is_caffe1_layer(content: Buffer, message: wire.Field) -> bool:
     return any(field[:2] == (_CAFFE1_OLD_LAYER_TYPE, wire.VARINT) for field in _first_fields(content, message))
 
 
-def _is_network(content: Buffer, message: wire.Field) -> bool:
-    """Whether what should be an operator has no type, but holds operators where its outputs should be."""
-    inner = [field for field in _first_fields(content, message) if field[:2] == (2, wire.DELIMITED)]
-    return not _has_operator_type(content, message) and bool(inner) and _has_operator_type(content, inner[0])
+def _holds_operators(content: Buffer, message: wire.Field) -> bool:
+    inner = [field for field in _first_fields(content, message) if field[:2] == (NET_OP, wire.DELIMITED)]
+    return bool(inner) and _has_operator_type(content, inner[0])
 
 
 def _is_tensor(field: bytes) -> bool:

@@ -28,8 +28,8 @@ def is_pickle(content: Buffer) -> bool:
     return bool(_START.match(content[:16]))
 
 
-def read_pickled_arrays(content: Buffer, what: str) -> dict[str, Array]:
-    """The numeric arrays of a pickled dict, or of its entry "blobs"."""
+def read_pickled_arrays(content: Buffer, what: str) -> tuple[dict[str, Array], dict[str, str]]:
+    """The numeric arrays of a pickled dict, or of its entry "blobs"; and what kind of thing each other entry is."""
     file = io.BytesIO(content) if isinstance(content, bytes) else content
     try:
         with warnings.catch_warnings(action="ignore"):  # About odd escapes in Python 2's strings.
@@ -48,7 +48,13 @@ def read_pickled_arrays(content: Buffer, what: str) -> dict[str, Array]:
         raise FileError(f"{what} is a pickle, but not of a dict of NumPy arrays. Save the weights with numpy.savez.")
     if sum(array.nbytes for array in numeric.values()) > len(content) + limits.MAX_FILL_BYTES:
         raise FileError(f"{what} repeats its arrays beyond the limit of {limits.MAX_FILL_BYTES >> 30} GiB. Check it.")
-    return numeric
+    others = {name.decode(errors="replace") if isinstance(name, bytes) else str(name): value for name, value in entries}
+    kinds = {_PickledArray: "an array of other things than numbers", _Dict: "a Python dict"}
+    return numeric, {
+        name: kinds.get(type(value), f"a Python {type(value).__name__}")
+        for name, value in others.items()
+        if name not in numeric
+    }
 
 
 class _RefusedError(Exception):

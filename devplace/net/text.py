@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from devplace.files import array_chunks, decode_text
 from devplace.net import limits
 from devplace.net.messages import MessageReader, read_only, to_message, too_deep, too_many_parts
 from devplace.net.ops import Argument, Net
-from devplace.net.schema import NetDef
+from devplace.net.schedule import Schedule, runs_of
+from devplace.net.schema import NetDef, PlanDef
 from devplace.net.wire import Buffer
 from devplace.tensors import Array
 
-_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x1f]")
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f]")
+_START_OF_A_PLAN = re.compile(r"""(?:\s|#.*+|name\s*:\s*(?:"[^"\n]*"|'[^'\n]*'))*+(?:network|execution_step)\b""")
 _FLOAT = r"-?(?:(?:0|[1-9][0-9]*)(?:\.[0-9]*)?(?:[eE][-+]?[0-9]+)?|inf|nan)"
 _INTEGER = r"-?(?:0|[1-9][0-9]{0,17})"
 _TOKEN = re.compile(
@@ -33,23 +35,32 @@ _OTHER_FORMATS = {
     ("layer", "layers", "input", "input_dim", "input_shape", "net", "base_lr", "force_backward"): (
         "a Caffe 1 model, not a Caffe2 net. Translate it with Caffe2's caffe_translator first."
     ),
-    ("network", "execution_step"): "a PlanDef, which schedules several nets. Save the net that you want by itself.",
     ("ir_version", "producer_name", "graph"): "an ONNX model as text, not a Caffe2 net. Check the path.",
 }
 
 
 def is_text(content: Buffer) -> bool:
     """A binary net has a control character, the tag of an operator, right after its name."""
-    return not _CONTROL_CHARACTER.search(decode_text(content[: 1 << 16]))
+    head = content[: 1 << 16]
+    # Only UTF-16 and UTF-32, which begin with zeros, use these bytes within other characters.
+    return not _CONTROL_CHARACTER.search(decode_text(head) if 0 in head[:4] else head.decode("latin-1"))
 
 
 def parse_text_net(content: bytes, what: str) -> Net:
     """`what` names the text in messages."""
+    return _parse_as(NetDef, decode_text(content), what).nets[0]
+
+
+def parse_text_nets(content: bytes, what: str) -> Net | Schedule:
     text = decode_text(content)
+    return _parse_as(PlanDef, text, what) if _START_OF_A_PLAN.match(text) else _parse_as(NetDef, text, what).nets[0]
+
+
+def _parse_as(message_class: Any, text: str, what: str) -> Schedule:
     try:
-        return _parse(text, what, _LONG_RUN_CHARACTERS)
+        return _parse(message_class, text, what, _LONG_RUN_CHARACTERS)
     except _MixedListError:
-        return _parse(text, what, len(text) + 1)
+        return _parse(message_class, text, what, len(text) + 1)
 
 
 class _MixedListError(Exception):
@@ -133,7 +144,7 @@ class _Outline:
         return line + sum(self.lines_taken[: len(self.lists.pattern.findall(earlier))])
 
 
-def _parse(text: str, what: str, long_run: int) -> Net:
+def _parse(message_class: Any, text: str, what: str, long_run: int) -> Schedule:
     from google.protobuf import text_format  # Binary nets are spared its import.
 
     outline = _Outline(text, long_run)
@@ -146,13 +157,17 @@ def _parse(text: str, what: str, long_run: int) -> Net:
             "numbers, which is the limit. Save the net as binary."
         )
     try:
-        message = text_format.Parse(outline.text, NetDef())
+        message = text_format.Parse(outline.text, message_class())
     except RecursionError:
         raise too_deep(what) from None
     except (text_format.ParseError, ValueError) as error:
         raise FileError(f"{what} is {_explain(error, outline)}") from None
-    net = MessageReader(what).net(message)
-    return _map_arguments(net, outline.lists.put_back) if outline.lines_taken else net
+    is_plan = message_class is PlanDef
+    nets = map(MessageReader(what).net, message.network if is_plan else [message])
+    return Schedule(
+        tuple(_map_arguments(net, outline.lists.put_back) if outline.lines_taken else net for net in nets),
+        tuple(runs_of(message.execution_step)) if is_plan else (),
+    )
 
 
 def _explain(error: Exception, outline: _Outline) -> str:

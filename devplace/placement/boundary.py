@@ -2,9 +2,10 @@
 
 from devplace.net import Model, Net, Op
 from devplace.net.fills import is_fill
+from devplace.net.layers import layer_weights
 from devplace.net.loads import loads_everything
 from devplace.net.roles.expectations import expectations
-from devplace.net.roles.inputs import find_dummies, is_bare, layer_weights, weight_shapes
+from devplace.net.roles.inputs import find_dummies, is_bare, weight_shapes
 from devplace.net.roles.outputs import find_outputs, tensorless_blobs, tensorless_outputs
 from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow, effects, net_effects
@@ -21,7 +22,7 @@ def host_inputs(model: Model, request: Request) -> set[str]:
     writers = {blob: op for op in model.init.ops for blob in effects(op).writes}
     inputs = {blob for blob in read if blob not in writers or blob in request.inputs or blob in model.value_info}
     fills = {blob: writers[blob] for blob in read if blob in writers and is_fill(writers[blob])}
-    parameters = layer_weights(model.net).union(net_effects(model.net).writes)
+    parameters = {*layer_weights(model.net), *net_effects(model.net).writes}
     expected = expectations(model.net.ops, weight_shapes(model))
     dummies = find_dummies(model, read, expected, has_input=any(blob not in writers for blob in read))
     inputs.update(dummies.certain, dummies.likely)

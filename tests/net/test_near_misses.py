@@ -36,9 +36,6 @@ OTHER_FILES = [
     *NEAR_MISSES.items(),
     ("empty", b" \r\n"),
     ("empty", b"# nothing yet\n"),
-    ("PlanDef", field(1, b"plan") + field(2, A_NET) + field(3, field(1, b"step"))),
-    ("PlanDef", field(2, field(2, field(2, b"y") + field(4, b"Relu")))),
-    ("PlanDef", b'name: "plan"\nnetwork {\n op { type: "Relu" }\n}\n'),
     ("Caffe 1", b'name: "LeNet"\nlayer {\n name: "conv1"\n type: "Convolution"\n}\n'),
     ("Caffe 1", b'name: "AlexNet"\ninput: "data"\ninput_dim: 10\n'),
     ("Caffe 1", field(1, b"LeNet") + b"\xa2\x06\x07" + field(1, b"conv1")),
@@ -86,8 +83,8 @@ def test_a_file_cut_anywhere_is_called_truncated(files, content):
 @pytest.mark.parametrize(
     ("file", "words"),
     [
-        (NET_FIXTURES / "checkpoint.minidb", "checkpoint.*--init"),
-        (NET_FIXTURES / "detectron_2.pkl", "pickle.*--init"),
+        (NET_FIXTURES / "checkpoint.minidb", "checkpoint.*`init=`"),
+        (NET_FIXTURES / "detectron_2.pkl", "pickle.*`init=`.*convert_pkl_to_pb"),
         (DATA_FIXTURES / "train_as_read.npz", "dataset"),
         (DATA_FIXTURES, "no predict_net"),
         (DATA_FIXTURES / "absent", "cannot read"),
@@ -96,6 +93,14 @@ def test_a_file_cut_anywhere_is_called_truncated(files, content):
 def test_what_holds_no_net(file, words):
     with pytest.raises(FileError, match=words):
         load(file)
+
+
+@pytest.mark.parametrize("name", ["e2e_mask_rcnn.yaml", "config"])
+def test_a_detectron_configuration_says_how_to_get_the_net(tmp_path, name):
+    written(tmp_path / "model_final.pkl", (NET_FIXTURES / "detectron_2.pkl").read_bytes())
+    for path in (written(tmp_path / name, "MODEL:\n  TYPE: generalized_rcnn\n"), tmp_path):
+        with pytest.raises(FileError, match=r"convert_pkl_to_pb.*export_model"):
+            load(path)
 
 
 def test_swapped_nets(files):

@@ -156,6 +156,31 @@ def record_predictor():
     predictor_exporter.save_to_db("minidb", str(NET / "predictor.minidb"), meta)
 
 
+def record_plan():
+    """A plan that sets up, trains and tests, and the test net's result when only the set-up has run."""
+    workspace.ResetWorkspace()
+    train = model_helper.ModelHelper(name="train")
+    given = {"weight_init": ("GivenTensorFill", {"values": random.randn(2, 3).astype("f")})}
+    loss = train.AveragedLoss(train.SquaredL2Distance([brew.fc(train, "x", "y", 3, 2, **given), "target"], "d"), "loss")
+    train.AddGradientOperators([loss])
+    for weight, gradient in train.param_to_grad.items():
+        train.Sub([weight, gradient], weight)
+    scale = core.Net("scale")
+    scale.Scale("y_w", "y_w", scale=2.0)
+    test = core.Net("test")
+    test.Relu(test.FC(["x", "y_w", "y_b"], "y"), "z")
+    plan = core.Plan("plan")
+    plan.AddStep(core.execution_step("set_up", [train.param_init_net, scale]))
+    plan.AddStep(core.execution_step("epochs", [core.execution_step("steps", train.net)], num_iter=3))
+    plan.AddStep(core.execution_step("check", test))
+    (NET / "plan.pb").write_bytes(plan.Proto().SerializeToString())
+    (NET / "plan.pbtxt").write_text(str(plan.Proto()))
+    workspace.FeedBlob("x", random.randn(4, 3).astype("f"))
+    for net in (train.param_init_net, scale, test):
+        workspace.RunNetOnce(net)
+    np.savez_compressed(NET / "plan.npz", x=fetch("x"), z=fetch("z"))
+
+
 def record_datasets():
     """A minidb, and the batch that TensorProtosDBInput makes of it."""
     records = {}
@@ -188,5 +213,6 @@ if __name__ == "__main__":
         record_checkpoint,
         record_predictor,
         record_datasets,
+        record_plan,
     ):
         record()

@@ -108,7 +108,7 @@ def _channel_axis(op: Op) -> int:
     return -1 if op.args.get("order") == "NHWC" else 1
 
 
-@_reads("Conv Conv1D Conv2D Conv3D ConvRelu Int8Conv Int8ConvRelu")
+@_reads("Conv Conv1D Conv2D Conv3D ConvFusion ConvRelu Int8Conv Int8ConvRelu")
 def _convolution(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     kernel = weights.get(op.inputs[1])
     if kernel is None:
@@ -140,7 +140,7 @@ def _per_channel(op: Op, result: Expectation, weights: WeightShapes) -> Sequence
     return [_image(op, channels)]
 
 
-@_reads("FC FCTransposed Int8FC MatMul")
+@_reads("FC FCTransposed FbFCPacked Int8FC MatMul")
 def _matrix(op: Op, result: Expectation, weights: WeightShapes) -> Sequence[Expectation]:
     if op.inputs[1] not in weights or op.args.get("trans_a") or op.args.get("axis_w", 1) != 1:
         return [_FLOATS._replace(is_data=op.type != "MatMul")]

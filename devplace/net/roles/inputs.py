@@ -4,15 +4,12 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from devplace.net import Model, Net, Op, fills
+from devplace.net import Model, Op, fills
+from devplace.net.layers import layer_weights
 from devplace.net.roles.expectations import IMAGE_INFO, Expectation, Shape
 from devplace.net.versions import effects, net_effects
 
-_LAYERS = frozenset(
-    "Conv Conv1D Conv2D Conv3D ConvRelu ConvTranspose FC FCTransposed SpatialBN AffineChannel InstanceNorm GroupNorm "
-    "PRelu Int8Conv Int8ConvRelu Int8ConvTranspose Int8FC".split()
-)
-_KEEP_THE_SHAPE = ("Add", "Cast", "FloatToHalf", "HalfToFloat", "Mul", "Scale", "Sub", "Sum")
+_KEEP_THE_SHAPE = ("Add", "Cast", "FbGemmPack", "FloatToHalf", "HalfToFloat", "Mul", "Scale", "Sub", "Sum")
 
 
 class Dummies(NamedTuple):
@@ -32,11 +29,6 @@ def weight_shapes(model: Model) -> dict[str, tuple[int, ...]]:
     return layers | _plain_shapes(model.init.ops)
 
 
-def layer_weights(net: Net) -> set[str]:
-    """The blobs that are read where only a weight makes sense."""
-    return {blob for op in net.walk() if op.type in _LAYERS for blob in op.inputs[1:]}
-
-
 def find_dummies(model: Model, read: Collection[str], expected: Mapping[str, Expectation], has_input: bool) -> Dummies:
     """Among the blobs that the net reads from outside. `has_input` says that some other blob must be fed.
 
@@ -47,7 +39,7 @@ def find_dummies(model: Model, read: Collection[str], expected: Mapping[str, Exp
     writers = {blob: op for op in model.init.ops for blob in effects(op).writes}
     shapes = _plain_shapes(model.init.ops)
     parameters = layer_weights(model.net)
-    declared = set(model.net.external_inputs) - parameters
+    declared = set(model.net.external_inputs).difference(parameters)
     filled = {blob: writers[blob] for blob in read if blob in shapes and fills.is_fill(writers[blob])}
     certain: dict[str, Shape | None] = {}
     likely: dict[str, Shape | None] = {}
@@ -118,6 +110,8 @@ def _plain_shapes(ops: Iterable[Op]) -> dict[str, tuple[int, ...]]:
             if op.inputs and (op.type in _KEEP_THE_SHAPE or op.type.startswith("Copy"))
             else None
         )
+        if op.type == "FbGemmPackTranspose" and op.inputs and op.inputs[0] in shapes:
+            source = shapes[op.inputs[0]][::-1]
         shape = op.args.get("shape", []) if fills.is_fill(op) else source
         for blob in op.outputs:
             shapes.pop(blob, None)

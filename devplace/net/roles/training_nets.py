@@ -47,7 +47,9 @@ _REDUCTIONS = {"AveragedLoss", "SumElements", "SumSqrElements"}
 
 # Layers, and where their parameters stand among their inputs.
 _LAYERS = {
-    **dict.fromkeys(("Conv*", "FC*", "SpatialBN", "RecurrentNetwork", "PRelu", "AffineChannel"), slice(1, None)),
+    **dict.fromkeys(
+        ("Conv*", "FC*", "FbFCPacked", "SpatialBN", "RecurrentNetwork", "PRelu", "AffineChannel"), slice(1, None)
+    ),
     **dict.fromkeys(("Gather", "SparseLengths*"), slice(0, 1)),
 }
 
