@@ -15,8 +15,10 @@ class Share(NamedTuple):
 
     start: int
     stop: int
-    weight: float
-    """Its part of the step's samples, over all ranks and accumulated batches."""
+    offset: int
+    """How many of the batch's samples the ranks before this one have."""
+    total: int
+    """The samples of the batch, on all ranks."""
 
 
 def share_of(count: int, rank: int, ranks: int) -> range:
@@ -49,8 +51,9 @@ class Sampler:
         last = min(first + self.step_size, self.samples)
         shares = []
         for start in range(first, last, self._batch_size):
-            mine = share_of(min(self._batch_size, last - start), self._rank, self._ranks)
-            shares.append(Share(start + mine.start, start + mine.stop, len(mine) / (last - first)))
+            total = min(self._batch_size, last - start)
+            mine = share_of(total, self._rank, self._ranks)
+            shares.append(Share(start + mine.start, start + mine.stop, mine.start, total))
         return shares
 
     def share_sizes(self, steps: int) -> list[int]:

@@ -1,6 +1,7 @@
 """The checkpoint file: an .npz of plain arrays with a JSON header. docs/training.md describes the format."""
 
 import json
+import warnings
 import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +10,22 @@ from typing import Any
 
 import numpy as np
 
-from devplace.errors import FileError
+from devplace.errors import DevplaceWarning, FileError, TrainingError
 from devplace.files import atomic_write
 from devplace.net.array_files import parse_npy
 from devplace.tensors import Array
 
 FORMAT, VERSION = "devplace checkpoint", 1
 _HEADER = "header"
+
+# With other values of these, the saved step and state would mean something else.
+FIXED = {"samples": "the number of samples", "objective": "the loss", "frozen_weights": "the frozen weights"}
+FIXED |= {name: f"`{name}=`" for name in "batch_size accumulate shuffle seed optimizer".split()}
+# These may be changed on purpose, or forgotten by mistake.
+NOTED = {"data": "the data", "loss_description": "the loss"}
+NOTED |= {name: f"`{name}=`" for name in "lr momentum nesterov betas epsilon weight_decay clip_norm schedule".split()}
+NOTED |= {name: f"`{name}=`" for name in "warmup_steps decay_at decay_factor sync_batch_norm".split()}
+NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options")}
 
 
 @dataclass(frozen=True)
@@ -65,9 +75,32 @@ class Checkpoint:
         ) as error:
             raise FileError(
                 f"{path} is truncated, damaged or not a checkpoint ({error}). "
-                "Restore a copy of it, or start again with --overwrite."
+                "Restore a copy of it, or start again with `overwrite=True`."
             ) from error
         return checkpoint
+
+    def require_run(self, run: Mapping[str, Any], shapes: Mapping[str, Mapping[str, list[int]]], path: Path) -> None:
+        """Raise if it is another run's, and warn of what has changed."""
+        for kind in shapes:
+            for name in (*self.shapes[kind], *shapes[kind]):
+                if (then := self.shapes[kind].get(name)) != (now := shapes[kind].get(name)):
+                    then_text, now_text = (
+                        f"trained with the shape {x}" if x is not None else "not trained" for x in (then, now)
+                    )
+                    raise TrainingError(
+                        f"cannot resume from {path}: it belongs to another model. The weight {name!r} was "
+                        f"{then_text}, and is now {now_text}. Give the same net and `freeze=`."
+                    )
+        for name, label in (FIXED | NOTED).items():
+            if name not in run or (then := self.run.get(name, run[name])) == run[name]:
+                continue
+            if name in FIXED:
+                raise TrainingError(
+                    f"cannot resume from {path}: {label} was {then}, and is now {run[name]}. "
+                    "Give what the run began with, or start a new run from its model."
+                )
+            message = f"{label} was {then} before the checkpoint, and is {run[name]} from here on."
+            warnings.warn(message, DevplaceWarning, stacklevel=2)
 
     def _check(self) -> None:
         for name in ("parameters", "statistics"):

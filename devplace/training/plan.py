@@ -4,34 +4,39 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from devplace.data.sampler import Sampler
 from devplace.devices import CPU, FallbackList
 from devplace.distributed import Communicator
 from devplace.graph import metadata
 from devplace.graph.pins import pin_nodes
 from devplace.training.job import Job
-from devplace.training.task import LOSS
+from devplace.training.task import LOSS, Task
 
 
-def describe(job: Job, hosts: Sequence[int], communicator: Communicator) -> dict[str, Any]:
+def describe(job: Job, task: Task, hosts: Sequence[int], communicator: Communicator) -> dict[str, Any]:
     """`hosts` has the number of ranks on each host: those of `communicator`, or those that would be started."""
-    task, settings, count = job.task, job.settings, sum(hosts)
-    task.feed.check_labels(range(len(task.feed)))
+    settings, count = job.settings, sum(hosts)
+    task.check_labels(task.dataset, range(len(task.dataset)))
+    samplers = [
+        Sampler(len(task.dataset), settings.batch_size, settings.accumulate, at, count, None) for at in range(count)
+    ]
+    steps = settings.steps or (settings.epochs or 1) * samplers[0].steps_per_epoch
     if communicator.size == count:
         places = communicator.allgather((communicator.local_rank, communicator.local_size, communicator.threads))
     else:
         places = [(rank, count, max(1, communicator.threads // count)) for rank in range(count)]
     ranks = []
     for rank, (local_rank, local_size, threads) in enumerate(places):
-        sizes = job.sampler(rank, count, None).share_sizes(job.steps)
+        sizes = samplers[rank].share_sizes(steps)
         task.require_sizes(sizes)
-        own = str(job.device(local_rank, local_size))
+        own = str(job.device(task.planned_device, local_rank, local_size))
         ranks.append({"rank": rank, "device": own, "threads": settings.threads or threads, "samples": sizes[0]})
 
-    device, strategy = job.device(0, hosts[0]), job.strategy()
+    device, strategy = job.device(task.planned_device, 0, hosts[0]), job.strategy()
     shapes = task.shapes(task.trainable.parameters)
     size = sum(map(math.prod, shapes.values()))
     exchange = strategy.plan(size, hosts)
-    g = task.sized(job.sampler(0, count, None).share_sizes(1)[0], shapes)
+    g = task.sized(samplers[0].share_sizes(1)[0], shapes)
     g.output(LOSS, task.objective.loss(g))
     pinned = {
         (facts.get(metadata.SOURCE_TYPE, node.op_type), facts.get(metadata.SOURCE_OUTPUT, node.name)): reason
@@ -42,9 +47,9 @@ def describe(job: Job, hosts: Sequence[int], communicator: Communicator) -> dict
         "model": task.source.name,
         "loss": task.objective.description,
         "inputs": {name: str(spec) for name, spec in task.columns.items()},
-        "samples": len(task.feed),
-        "steps": job.steps,
-        "steps_per_epoch": job.sampler(0, 1, None).steps_per_epoch,
+        "samples": len(task.dataset),
+        "steps": steps,
+        "steps_per_epoch": samplers[0].steps_per_epoch,
         "optimizer": settings.optimizer,
         "lr": job.lr,
         "parameters": {name: list(shape) for name, shape in shapes.items()},

@@ -84,32 +84,32 @@ class Settings:
         for choice, unread in _UNREAD.items():
             for name in unread.get(chosen := getattr(self, choice), ()):
                 if getattr(self, name) != getattr(Settings, name):
-                    yield f"{option(name)} has no effect with {option(choice)} {chosen}."
+                    yield f"`{name}=` has no effect with `{choice}={chosen!r}`."
 
     def _problems(self) -> Iterator[str]:
         least = dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every"), 1)
         for name, lowest in (least | dict.fromkeys(("seed", "warmup_steps", "checkpoint_every"), 0)).items():
             if (count := getattr(self, name)) is not None and (not isinstance(count, int) or count < lowest):
-                yield f"{option(name)} must be a whole number from {lowest} up, not {count!r}."
+                yield f"`{name}=` must be a whole number from {lowest} up, not {count!r}."
         for name in ("lr", "weight_decay", "decay_factor"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
-                yield f"{option(name)} must be a number from 0 up, not {value}."
+                yield f"`{name}=` must be a number from 0 up, not {value}."
         for name in ("epsilon", "clip_norm", "stall_seconds"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                yield f"{option(name)} must be a number above 0, not {value}."
+                yield f"`{name}=` must be a number above 0, not {value}."
         for name, value in (("momentum", self.momentum), *(("betas", beta) for beta in self.betas)):
             if not 0 <= value < 1:
-                yield f"{option(name)} must be at least 0 and below 1, not {value}."
+                yield f"`{name}=` must be at least 0 and below 1, not {value}."
         if len(self.betas) != 2:
-            yield f"--betas takes two numbers, not {len(self.betas)}."
+            yield f"`betas=` takes two numbers, not {len(self.betas)}."
         if self.steps and self.epochs:
-            yield "--steps and --epochs exclude each other. Give one of them."
+            yield "`steps=` and `epochs=` exclude each other. Give one of them."
         if self.nesterov and not (self.momentum and self.optimizer == "sgd"):
-            yield "--nesterov needs --optimizer sgd and a --momentum above 0."
+            yield "`nesterov=True` needs `optimizer='sgd'` and a `momentum=` above 0."
         if self.schedule not in SCHEDULES:
             yield f"there is no schedule named {self.schedule!r}. Choose one of: {', '.join(SCHEDULES)}."
         if self.decay_at and self.schedule != "step":
-            yield "--decay-at needs --schedule step."
+            yield "`decay_at=` needs `schedule='step'`."
 
 
 def _number(name: str, value: object) -> float:
@@ -117,8 +117,3 @@ def _number(name: str, value: object) -> float:
     if not isinstance(value, Real):
         raise wrong_type(name, value, "a number")
     return int(value) if isinstance(value, Integral) else float(value)
-
-
-def option(name: str) -> str:
-    """How the command line spells a field."""
-    return f"--{name.replace('_', '-')}"

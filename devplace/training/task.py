@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from devplace.data import Dataset
+from devplace.data.samples import Samples
 from devplace.devices import CPU, Device
 from devplace.errors import DataError, DevplaceWarning, UsageError, suggestion
 from devplace.files import array_chunks
@@ -16,7 +17,6 @@ from devplace.graph import Builder, metadata
 from devplace.graph.nodes import describe
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training import losses
-from devplace.training.feed import Feed, Samples
 from devplace.training.losses import Classes, Objective
 from devplace.training.model.source import Labelled, Source
 from devplace.training.model.trainable import find_trainable
@@ -26,6 +26,7 @@ from devplace.training.settings import Settings
 LOSS = "training/loss"
 
 _TARGET_NAMES = ("label", "labels", "target", "targets", "y")
+_LABELS_AT_A_TIME = 1 << 22
 _ANY_FLOATS = TensorSpec(np.dtype(np.float32), None)
 
 
@@ -58,7 +59,7 @@ class Task:
             self.objective, dtype = losses.attach(kind, g[root], size, target, self.columns[target])
             if target not in inputs:
                 self.columns[target] = self.columns[target]._replace(dtype=dtype)
-        self.feed = Feed(dataset.fit(self.columns), self.objective.classes)
+        self.dataset = dataset.fit(self.columns)
 
         graph = self._model.graph
         value = ir.convenience.create_value_mapping(graph, include_subgraphs=False)[self.objective.value]
@@ -81,14 +82,30 @@ class Task:
             for size in filter(None, sizes):
                 self.sized(size, ())
 
-    def held_out(self, samples: Samples) -> Feed:
-        dataset: Dataset = samples.fit(self.columns)
-        if dataset.classes and self.feed.dataset.classes and dataset.classes != self.feed.dataset.classes:
+    def held_out(self, samples: Samples) -> Dataset:
+        dataset = samples.fit(self.columns)
+        if dataset.classes and self.dataset.classes and dataset.classes != self.dataset.classes:
             raise DataError(
-                f"{dataset.name} and {self.feed.dataset.name} have folders for different classes, so their labels "
+                f"{dataset.name} and {self.dataset.name} have folders for different classes, so their labels "
                 "differ in meaning. Give both the same folders."
             )
-        return Feed(dataset, self.objective.classes)
+        return dataset
+
+    def check_labels(self, dataset: Dataset, rows: range) -> None:
+        """Raise if one of these samples has a label that is not a class of the net."""
+        if (classes := self.objective.classes) is None:
+            return
+        labels = dataset.select([classes.labels])
+        stride = max(1, _LABELS_AT_A_TIME // labels.take([0])[classes.labels].size)
+        for start in range(rows.start, rows.stop, stride):
+            values = labels.take(np.arange(start, min(start + stride, rows.stop)))[classes.labels]
+            if (wrong := ((values < 0) | (values >= classes.count)) & (values != classes.ignored)).any():
+                place = tuple(np.argwhere(wrong)[0])
+                raise DataError(
+                    f"{dataset.name}: the label {values[place]} of sample {start + place[0]} is out of "
+                    f"range: the net has {classes.count} classes, so labels run from 0 to "
+                    f"{classes.count - 1}. Renumber the labels, or give the net a new head with `devplace edit`."
+                )
 
     def arrays(self, names: Iterable[str]) -> dict[str, Array]:
         """These weights as the model came with them."""

@@ -7,26 +7,24 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
-from devplace.arguments import as_input_specs, as_path, as_paths, require, wrong_type
+from devplace.arguments import as_path, require, wrong_type
 from devplace.devices import Generator
-from devplace.devices.scopes import chosen_device
-from devplace.distributed import Communicator, connect, create_strategy, spawn
+from devplace.distributed import Communicator, connect, spawn
 from devplace.distributed.launchers import must_launch
-from devplace.errors import DevplaceWarning, PluginError, UsageError, suggestion
+from devplace.errors import DevplaceWarning, UsageError
 from devplace.files import PathLike
 from devplace.garbage import rare_collections
-from devplace.training.optim.optimizers import OPTIMIZERS, Optimizer
+from devplace.training.job import Job
 from devplace.training.reports import Progress, Result
-from devplace.training.settings import Settings
 
 if TYPE_CHECKING:
     import onnx
 
-    from devplace.data import ImageOptions
+    from devplace.data import Dataset, ImageOptions
+    from devplace.data.samples import Data
     from devplace.net import Model
     from devplace.tensors import InputSpecs
-    from devplace.training.feed import Data
-    from devplace.training.job import Job
+    from devplace.training.task import Task
 
 
 class Trainer:
@@ -49,19 +47,12 @@ class Trainer:
         generator: Generator | None = None,
         **settings: Any,
     ) -> None:
-        for name in settings.keys() - Settings.__dataclass_fields__.keys():
-            raise UsageError(f"a Trainer has no setting {name!r}.{suggestion(name, Settings.__dataclass_fields__)}")
-        given = settings.get("device")
-        device = chosen_device(given)
-        # The text is kept as it was written, since `cuda` and `cuda:0` differ for ranks.
-        self.settings = Settings(**{**settings, "device": device and str(given or device)})
-        self.model, self.data, self.eval_data = model, data, eval_data
-        self.init, self.inputs, self.rules, self.images = init, as_input_specs(inputs), as_paths("rules", rules), images
-        require("generator", generator, Generator | None, "a devplace.Generator, or a number as `seed`")
-        if generator is not None and self.settings.seed is not None:
-            raise UsageError("a generator and a seed exclude each other. Give one of them.")
-        self.generator = generator if self.settings.seed is None else Generator(self.settings.seed)
-        self._check_choices()
+        self._job = job = Job(model, init, inputs, rules, generator, settings)
+        self.settings, self.model, self.data, self.eval_data = job.settings, model, data, eval_data
+        self.init, self.inputs, self.rules, self.images = init, job.inputs, job.rules, images
+        self.generator = job.generator
+        if self.settings.eval_every and eval_data is None:
+            raise UsageError("`eval_every=` needs `eval_data=`.")
 
     def fit(
         self,
@@ -88,17 +79,17 @@ class Trainer:
 
         with self._as_rank() as communicator:
             hosts = (ranks or 1,) if must_launch(ranks) else communicator.hosts
-            return describe(self._job(sum(hosts)), hosts, communicator)
+            return describe(self._job, self._task(sum(hosts))[0], hosts, communicator)
 
     def _fit(
         self, folder: Path, resume: bool, overwrite: bool, progress: Callable[[Progress], object] | None
     ) -> Result:
         with self._as_rank() as communicator:
             with tracing.span("read the model and the data"):
-                from devplace.training.run import train
+                from devplace.training.fitting import fit
 
-                job = self._job(communicator.size)
-            return train(job, communicator, folder, progress, resume=resume, overwrite=overwrite)
+                task, validation = self._task(communicator.size)
+            return fit(self._job, task, validation, communicator, folder, progress, resume=resume, overwrite=overwrite)
 
     @contextlib.contextmanager
     def _as_rank(self) -> Iterator[Communicator]:
@@ -110,31 +101,13 @@ class Trainer:
                 warnings.warn(message, DevplaceWarning, stacklevel=4)
             yield communicator
 
-    def _job(self, ranks: int) -> "Job":
+    def _task(self, ranks: int) -> "tuple[Task, Dataset | None]":
         from devplace.data import ImageOptions
-        from devplace.training.feed import Samples
-        from devplace.training.job import Job, open_source
+        from devplace.data.samples import Samples
         from devplace.training.task import Task
 
         require("images", self.images, ImageOptions | None, "a devplace.data.ImageOptions")
-        source, images = open_source(self.model, self.init, self.rules, self.generator), self.images or ImageOptions()
+        source, images = self._job.open(), self.images or ImageOptions()
         task = Task(source, Samples(self.data, images, source.image_options), self.settings, self.inputs, ranks)
         held_out = None if self.eval_data is None else Samples(self.eval_data, images, source.image_options)
-        return Job(task, None if held_out is None else task.held_out(held_out), self.settings, self.generator)
-
-    def _check_choices(self) -> None:
-        settings = self.settings
-        try:
-            optimizer = OPTIMIZERS.resolve(settings.optimizer)
-            strategy = create_strategy(settings.strategy, settings.strategy_options)
-        except PluginError as error:
-            raise UsageError(str(error)) from error
-        if not (isinstance(optimizer, type) and issubclass(optimizer, Optimizer)):
-            raise UsageError(f"{settings.optimizer} is not an optimizer. Derive it from devplace.training.Optimizer.")
-        if settings.sync_batch_norm and not strategy.in_step:
-            raise UsageError(
-                f"--sync-batch-norm needs ranks that are in step, and under {settings.strategy} they are not. "
-                "Leave it out, or use allreduce or parameter-server."
-            )
-        if settings.eval_every and self.eval_data is None:
-            raise UsageError("--eval-every needs --eval-data.")
+        return task, None if held_out is None else task.held_out(held_out)

@@ -74,14 +74,14 @@ def test_a_convolutional_nets_training_graph_lies_on_cuda_but_for_its_pins():
     # The stand-in libraries have no cuDNN, so this stops before the first step.
     script = """if True:
         import json, sys, tempfile, devplace
-        from devplace.training.programs import Stages
+        from devplace.training.programs import Pipeline
 
         def report(program):
-            [session] = program.sessions
+            [session] = program.programs
             print(json.dumps(session.assignment.to_json()))
             sys.exit()
 
-        Stages.run = lambda program, *_: report(program)
+        Pipeline.run = lambda program, *_: report(program)
         with tempfile.TemporaryDirectory() as folder:
             devplace.Trainer(*sys.argv[1:], device="cuda", fallback=["MaxPool"]).fit(folder)"""
     assignment = run_over_cuda_stub(script, DIGITS, DIGITS / "train.npz")

@@ -9,7 +9,15 @@ import pytest
 from devplace.training.checkpoints import Checkpoint
 from tests.support.command_line import DEVPLACE
 from tests.support.mpi import Job, run_ranks
-from tests.support.training_runs import assert_same_run, losses_in, saved, small_data, small_net, train_on_ranks
+from tests.support.training_runs import (
+    assert_same_run,
+    changed,
+    losses_in,
+    saved,
+    small_data,
+    small_net,
+    train_on_ranks,
+)
 
 
 @pytest.fixture
@@ -44,7 +52,7 @@ def test_a_run_with_dropout_that_is_killed_and_resumed_equals_an_unbroken_one(sm
 
 
 def test_ctrl_c_saves_first(small, tmp_path):
-    arguments = [*small, "--steps", 10**9, "--checkpoint-every", 0, "--ranks", 2, "-o", tmp_path / "run"]
+    arguments = [*changed(small, "--checkpoint-every", 0), "--steps", 10**9, "--ranks", 2, "-o", tmp_path / "run"]
     metrics = tmp_path / "run" / "metrics.jsonl"
     with Job([*DEVPLACE, "train", *arguments]) as job:
         job.wait_until(lambda: metrics.exists() and metrics.stat().st_size)

@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 
 from devplace.devices import CPU
-from devplace.distributed import Communicator, create_strategy
+from devplace.distributed import Communicator
 from devplace.errors import UsageError
-from devplace.training import OPTIMIZERS, Settings
+from devplace.training import Settings
+from devplace.training.job import Job
 from devplace.training.optim.resident import can_run_on_device
 from devplace.training.optim.schedules import schedule
-from devplace.training.optim.updates import Updates
+from devplace.training.state import Packing, TrainState
 from tests.support.training_plugins import MaskedDescent, SignDescent
 
 DECAY = 0.1
@@ -44,32 +45,32 @@ CASES = {
 }
 
 
-def started(settings, weights, rate, resident=None):
-    strategy, optimizer = create_strategy(), OPTIMIZERS[settings.optimizer](settings)
-    updates = Updates(strategy, Communicator(), len(weights), optimizer, rate, resident)
-    strategy.restore({"parameters": weights})
-    updates.upload()
-    return strategy, updates
+def started(options, weights, rate, resident=False):
+    job = Job("net", None, None, (), None, options)
+    job.is_resident = lambda *_: resident
+    packings = {"parameters": Packing({"w": weights.shape}), "statistics": Packing({})}
+    state = TrainState(job, Communicator(), CPU, packings, rate, {})
+    state.start_from({"w": weights})
+    return state.strategy, state
 
 
-@pytest.mark.parametrize("resident", [None, CPU], ids=["numpy", "as a graph"])
+@pytest.mark.parametrize("resident", [False, True], ids=["numpy", "as a graph"])
 @pytest.mark.parametrize("name", CASES)
 def test_an_optimizer_follows_its_formula(name, resident):
     options, formula = CASES[name]
     random = np.random.default_rng(0)
     expected, state = random.standard_normal(70_001), {}  # More than one block.
-    settings = Settings(**options, weight_decay=DECAY, epsilon=1e-3)
-    strategy, updates = started(settings, expected, lambda step: 0.1 / (step + 1), resident)
+    settings = {**options, "weight_decay": DECAY, "epsilon": 1e-3}
+    strategy, trained = started(settings, expected, lambda step: 0.1 / (step + 1), resident)
     for count in range(1, 5):
         gradient = strategy.gradient[...] = random.standard_normal(len(expected))
         strategy.step(0.0)
         expected = formula(expected, gradient, state, 0.1 / count, count)
-    updates.download()
-    np.testing.assert_allclose(strategy.parameters, expected, atol=2e-5)
+    np.testing.assert_allclose(trained.weights["w"], expected, atol=2e-5)
 
 
 def test_an_idle_weights_velocity_never_becomes_denormal():
-    strategy, _ = started(Settings(momentum=0.9), np.ones(1), lambda step: 0.1)
+    strategy, _ = started({"momentum": 0.9}, np.ones(1), lambda step: 0.1)
     for step in range(1100):
         strategy.gradient[...] = step == 0
         strategy.step(0.0)
@@ -100,16 +101,16 @@ def test_schedules(options, expected):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steps": 0}, "--steps must be a whole number from 1"),
-        ({"batch_size": 2.5}, "--batch-size"),
+        ({"steps": 0}, "`steps=` must be a whole number from 1"),
+        ({"batch_size": 2.5}, "`batch_size=`"),
         ({"steps": 1, "epochs": 1}, "exclude each other"),
-        ({"lr": math.nan}, "--lr"),
-        ({"lr": -1}, "--lr"),
+        ({"lr": math.nan}, "`lr=`"),
+        ({"lr": -1}, "`lr=`"),
         ({"momentum": 1}, "below 1"),
-        ({"clip_norm": 0}, "--clip-norm"),
-        ({"nesterov": True}, "--momentum above 0"),
+        ({"clip_norm": 0}, "`clip_norm=`"),
+        ({"nesterov": True}, "`momentum=` above 0"),
         ({"schedule": "linear"}, "constant, step, cosine"),
-        ({"decay_at": [3]}, "--schedule step"),
+        ({"decay_at": [3]}, "`schedule='step'`"),
     ],
 )
 def test_wrong_settings_are_named(options, message):

@@ -13,7 +13,8 @@ import pytest
 
 from devplace import DevplaceWarning, Trainer
 from devplace.errors import FileError, TrainingError, UsageError
-from devplace.training import Interrupted, folder
+from devplace.training import Interrupted
+from devplace.training.callbacks import saving
 from devplace.training.callbacks.metrics import MetricsLog
 from devplace.training.checkpoints import Checkpoint
 from tests.support.command_line import devplace_command
@@ -45,7 +46,7 @@ def contents(path):
 def test_a_signal_saves_first_and_the_rest_follows_bit_for_bit(number, tmp_path):
     options = {"schedule": "cosine", "warmup_steps": 3}
     trainer(**options).fit(tmp_path / "unbroken")
-    with pytest.raises(Interrupted, match=r"after step 2 of 9.*--resume"):
+    with pytest.raises(Interrupted, match=r"after step 2 of 9.*resume=True"):
         trainer(**options).fit(tmp_path / "broken", progress=lambda _: os.kill(os.getpid(), number))
     assert trainer(**options).fit(tmp_path / "broken", resume=True).resumed_from == 2
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken", 0)
@@ -94,9 +95,9 @@ def test_a_checkpoint_is_plain_arrays_in_the_models_layout(tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"batch_size": 4}, "--batch-size was 8, and is now 4"),
-        ({"seed": 1}, "--seed was 0"),
-        ({"optimizer": "sgd"}, "--optimizer was adam"),
+        ({"batch_size": 4}, "`batch_size=` was 8, and is now 4"),
+        ({"seed": 1}, "`seed=` was 0"),
+        ({"optimizer": "sgd"}, "`optimizer=` was adam"),
         ({"data": small_data(24)}, "the number of samples was 23"),
         ({"freeze": "fc1"}, "'fc1_w' was trained with the shape .*, and is now not trained"),
         ({"steps": 2}, "is at step 3"),
@@ -112,7 +113,7 @@ def test_another_run_cannot_take_a_checkpoint_over(options, message, tmp_path):
 
 def test_a_changed_rate_is_pointed_out(tmp_path):
     trainer(3).fit(tmp_path)
-    with pytest.warns(DevplaceWarning, match=r"--lr was 0\.05"):
+    with pytest.warns(DevplaceWarning, match=r"`lr=` was 0\.05"):
         trainer(4, lr=0.5).fit(tmp_path, resume=True)
     assert [line["lr"] for line in metrics_in(tmp_path)] == [0.05, 0.05, 0.05, 0.5]
 
@@ -179,7 +180,7 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(background_from, tmp_path, mon
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(folder, "_BACKGROUND_FROM_BYTES", background_from)
+    monkeypatch.setattr(saving, "_BACKGROUND_FROM_BYTES", background_from)
     trainer(3, checkpoint_every=1).fit(tmp_path)
     before = contents(tmp_path)
     monkeypatch.setattr(np, "savez", full)
@@ -193,7 +194,7 @@ def test_a_folder_that_holds_a_run_is_never_overwritten_unasked(tmp_path):
     trainer(3).fit(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     before = contents(tmp_path)
-    with pytest.raises(TrainingError, match=r"already holds a run.*--resume.*--overwrite"):
+    with pytest.raises(TrainingError, match=r"already holds a run.*resume=True.*overwrite=True"):
         trainer().fit(tmp_path)
     with pytest.raises(UsageError, match="one of the inputs"):
         Trainer(tmp_path, small_data()).fit(tmp_path, overwrite=True)

@@ -13,7 +13,9 @@ def epoch_of(samplers, epoch):
     steps = []
     for step in range(epoch * samplers[0].steps_per_epoch, (epoch + 1) * samplers[0].steps_per_epoch):
         shares = [share for batch in zip(*(each.shares(step) for each in samplers), strict=True) for share in batch]
-        assert sum(share.weight for share in shares) == pytest.approx(1)
+        assert sum((share.stop - share.start) / share.total for share in shares) == pytest.approx(
+            len(shares) / len(samplers)
+        )
         steps.append([index for share in shares for index in samplers[0].order(epoch)[share.start : share.stop]])
     return steps
 

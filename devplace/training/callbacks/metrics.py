@@ -1,4 +1,4 @@
-"""metrics.jsonl: one line for each step."""
+"""The record of the steps: a line of metrics.jsonl for each, and reports of progress."""
 
 import contextlib
 import json
@@ -6,17 +6,53 @@ import math
 import os
 import re
 import sys
+import time
 from array import array
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable
 from itertools import islice, takewhile
 from pathlib import Path
 
 from devplace.errors import TrainingError
 from devplace.files import writing_to
 from devplace.training.callbacks.curves import Series
+from devplace.training.reports import Progress
+from devplace.training.run import Callback, Run
 
 _STEP = re.compile(rb'\{"step": (\d{1,18})')
+_REPORT_SECONDS = 0.2
+
+
+class Journal(Callback):
+    def __init__(self, log: "MetricsLog", report: Callable[[Progress], object] | None) -> None:
+        self._log, self._report = log, report
+
+    def on_start(self, run: Run) -> None:
+        self._due, self._loss_sum, self._reported_step = 0.0, 0.0, run.step
+        self._paced_from = run.step, run.state.samples, time.perf_counter()
+
+    def on_step(self, run: Run) -> None:
+        now = time.perf_counter()
+        # json.dumps would take a tenth of a small net's step.
+        line = f'{{"step": {run.step}, "epoch": {run.epoch}, "loss": {run.loss:.9g}, "lr": {run.lr:.9g}'
+        line += f', "seconds": {run.state.seconds:.6f}'
+        for name, value in run.measures.items():
+            line += f", {json.dumps(name)}: {json.dumps(value if math.isfinite(value) else None)}"
+        self._log.add(line + "}\n")
+        self._loss_sum += run.loss
+        if now < self._due and run.evaluation is None and run.step < run.steps:
+            return
+        self._log.flush()
+        if self._report is not None:
+            first, samples, since = self._paced_from
+            speed, left = (run.state.samples - samples) / (now - since), (run.steps - run.step) / (run.step - first)
+            mean = self._loss_sum / (run.step - self._reported_step)
+            self._report(
+                Progress(run.step, run.steps, run.epoch, mean, run.lr, speed, left * (now - since), run.evaluation)
+            )
+        if run.step == run.resumed_from + 1:
+            self._paced_from = run.step, run.state.samples, now  # The first step allocates, and says little.
+        self._loss_sum, self._reported_step, self._due = 0.0, run.step, now + _REPORT_SECONDS
 
 
 class MetricsLog:
@@ -38,14 +74,8 @@ class MetricsLog:
             kept = takewhile(lambda line: line.endswith(b"\n") and _step_of(line) <= steps, islice(file, steps))
             self._file.truncate(sum(map(len, kept)))
 
-    def add(
-        self, step: int, epoch: int, loss: float, lr: float, seconds: float, more: Mapping[str, float] | None
-    ) -> None:
-        # json.dumps would take a tenth of a small net's step.
-        line = f'{{"step": {step}, "epoch": {epoch}, "loss": {loss:.9g}, "lr": {lr:.9g}, "seconds": {seconds:.6f}'
-        for name, value in more.items() if more else ():
-            line += f', "{name}": {json.dumps(value if math.isfinite(value) else None)}'
-        self._lines.append(line + "}\n")
+    def add(self, line: str) -> None:
+        self._lines.append(line)
 
     def flush(self) -> None:
         content = "".join(self._lines).encode()

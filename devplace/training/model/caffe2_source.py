@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from devplace.data import ImageOptions
+from devplace.data.samples import Samples
 from devplace.editing import strip_training
 from devplace.errors import ConversionError
 from devplace.export import export, infer_signature, input_names
@@ -21,7 +22,6 @@ from devplace.net.roles.training_nets import TrainingNet
 from devplace.net.versions import Dataflow
 from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, InputSpecs, TensorSpec
-from devplace.training.feed import Samples
 from devplace.training.model.source import Forward, Labelled
 
 # Where each operator that makes a whole batch's loss has it among its outputs.

@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
+from devplace.data.samples import Samples
 from devplace.tensors import Array, InputSpecs, TensorSpec
-from devplace.training.feed import Samples
 
 
 class Forward(NamedTuple):

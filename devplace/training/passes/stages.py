@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-import onnx
 import onnx_ir as ir
 
 from devplace.graph import metadata
@@ -12,7 +11,7 @@ from devplace.graph.nodes import values_read
 
 @dataclass(frozen=True)
 class Stage:
-    model: ir.Model | onnx.ModelProto
+    model: ir.Model
     sums: tuple[str, ...] = ()
     """The outputs that must be replaced by their sums over the ranks before later stages read them."""
 
@@ -48,44 +47,27 @@ def cut_after(model: ir.Model, groups: Sequence[Sequence[str]]) -> list[Stage]:
     return [Stage(part) for part in _cut(model, goals)]
 
 
-def _cut(model: ir.Model, goals: Sequence[Sequence[ir.Value]]) -> list[onnx.ModelProto]:
+def _cut(model: ir.Model, goals: Sequence[Sequence[ir.Value]]) -> list[ir.Model]:
     """Each node runs in the first stage whose goals need it."""
-    stage_of: dict[ir.Node, int] = {}
+    stage_of: dict[ir.Node | None, int] = {}
+    taken: list[dict[ir.Value, None]] = [{} for _ in goals]
+    given = [dict.fromkeys(wanted) for wanted in goals]
     for stage, wanted in enumerate(goals):
         pending = list(wanted)
         while pending:
-            if (node := pending.pop().producer()) is not None and node not in stage_of:
+            node = (value := pending.pop()).producer()
+            if node is not None and node not in stage_of:
                 stage_of[node] = stage
                 pending += _reads(node)
-    nodes: list[list[ir.Node]] = [[] for _ in goals]
-    taken: list[dict[ir.Value, None]] = [{} for _ in goals]
-    given: list[dict[ir.Value, None]] = [{} for _ in goals]
-    for node in filter(stage_of.__contains__, model.graph):
-        nodes[stage_of[node]].append(node)
-    for stage, wanted in enumerate(goals):
-        for value in (*wanted, *(value for node in nodes[stage] for value in _reads(node))):
-            producer = value.producer()
-            origin = None if producer is None else stage_of.get(producer)
-            if origin != stage:
+            elif stage_of.get(node) != stage and not value.is_initializer():
                 taken[stage][value] = None
-            if origin is not None and (origin != stage or value in wanted):
-                given[origin][value] = None
-    return [_model_of(model, *parts) for parts in zip(nodes, taken, given, strict=True)]
+                if node is not None:
+                    given[stage_of[node]][value] = None
+    return [part_of(model, inputs, outputs) for inputs, outputs in zip(taken, given, strict=True)]
 
 
-def _model_of(
-    whole: ir.Model, nodes: Sequence[ir.Node], taken: Iterable[ir.Value], given: Iterable[ir.Value]
-) -> onnx.ModelProto:
-    view = ir.GraphView(
-        [value for value in taken if not value.is_initializer()],
-        list(given),
-        nodes=nodes,
-        initializers=[value for value in taken if value.is_initializer()],
-        name="stage",
-    )
-    opsets = [onnx.helper.make_opsetid(domain, version) for domain, version in whole.opset_imports.items()]
-    graph = ir.serde.serialize_graph(view)  # type: ignore[arg-type]
-    return onnx.helper.make_model(graph, opset_imports=opsets, ir_version=whole.ir_version)
+def part_of(model: ir.Model, inputs: Iterable[ir.Value], outputs: Iterable[ir.Value]) -> ir.Model:
+    return ir.Model(ir.convenience.extract(model.graph, list(inputs), list(outputs)), ir_version=model.ir_version)
 
 
 def _reads(node: ir.Node) -> list[ir.Value]:

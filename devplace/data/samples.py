@@ -1,4 +1,4 @@
-"""A dataset, before and after it is fitted to the model."""
+"""A dataset, before it is fitted to the model."""
 
 import contextlib
 import os
@@ -8,17 +8,16 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from devplace.arguments import wrong_type
-from devplace.data import Dataset, ImageOptions, open_dataset, read_arrays
-from devplace.data.dataset import column_for
+from devplace.data.dataset import Dataset, column_for
+from devplace.data.images import ImageOptions
+from devplace.data.opening import open_dataset, read_arrays
 from devplace.errors import DataError, FileError
 from devplace.files import PathLike
 from devplace.tensors import Array, TensorSpec
-from devplace.training.losses import Classes
 
 Data = Dataset | Mapping[str, Array] | PathLike
 
 _UNNAMED_COLUMNS = ("data", "label")
-_LABELS_AT_A_TIME = 1 << 22
 
 
 class Samples:
@@ -73,37 +72,8 @@ class Samples:
         return dataset
 
 
-class Feed:
-    """Columns that have the names and types of the graph's inputs, and labels that are in range."""
-
-    def __init__(self, dataset: Dataset, classes: Classes | None) -> None:
-        self.dataset, self._classes = dataset, classes
-        self.take = dataset.take
-        self.sample_bytes = sum(
-            TensorSpec(dtype, (shape or ())[1:]).nbytes or 0 for dtype, shape in dataset.specs.values()
-        )
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def check_labels(self, rows: range) -> None:
-        """Raise if one of these samples has a label that is not a class of the net."""
-        if (classes := self._classes) is None:
-            return
-        labels = self.dataset.select([classes.labels])
-        stride = max(1, _LABELS_AT_A_TIME // labels.take([0])[classes.labels].size)
-        for start in range(rows.start, rows.stop, stride):
-            values = labels.take(np.arange(start, min(start + stride, rows.stop)))[classes.labels]
-            if (wrong := ((values < 0) | (values >= classes.count)) & (values != classes.ignored)).any():
-                place = tuple(np.argwhere(wrong)[0])
-                raise DataError(
-                    f"{self.dataset.name}: the label {values[place]} of sample {start + place[0]} is out of "
-                    f"range: the net has {classes.count} classes, so labels run from 0 to "
-                    f"{classes.count - 1}. Renumber the labels, or give the net a new head with `devplace edit`."
-                )
-
-    def fingerprint(self) -> str:
-        """Enough to tell most datasets apart, without reading them."""
-        ends = self.take([0, len(self) - 1])
-        checksum = zlib.crc32(b"".join(ends[name].tobytes() for name in sorted(ends)))
-        return f"{len(self)} samples, checksum {checksum:08x}"
+def fingerprint(dataset: Dataset) -> str:
+    """Enough to tell most datasets apart, without reading them."""
+    ends = dataset.take([0, len(dataset) - 1])
+    checksum = zlib.crc32(b"".join(ends[name].tobytes() for name in sorted(ends)))
+    return f"{len(dataset)} samples, checksum {checksum:08x}"

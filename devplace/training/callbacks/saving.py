@@ -1,4 +1,4 @@
-"""The folder that a run writes to. Only rank 0 touches it."""
+"""The folder that a run writes to, and when."""
 
 import contextlib
 from collections.abc import Iterable
@@ -12,6 +12,7 @@ from devplace.runtime.sources import ONNX_MODEL
 from devplace.training.callbacks.curves import draw_curves
 from devplace.training.callbacks.metrics import MetricsLog, read_series
 from devplace.training.checkpoints import Checkpoint
+from devplace.training.run import Callback, Run
 
 CHECKPOINT, METRICS, CURVES = "checkpoint.npz", "metrics.jsonl", "curves.svg"
 _RESULTS = (ONNX_MODEL, f"{ONNX_MODEL}.data", "predict_net.pb", "init_net.pb", "predict_net.pbtxt", "init_net.pbtxt")
@@ -24,7 +25,7 @@ _BACKGROUND_FROM_BYTES = 32 << 20
 def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
     """Raise unless a run may write here."""
     if resume and overwrite:
-        raise UsageError("--resume and --overwrite exclude each other. Give one of them.")
+        raise UsageError("`resume=True` and `overwrite=True` exclude each other. Give one of them.")
     if path.exists() and not path.is_dir():
         raise UsageError(f"{path} is a file, and a run writes a folder. Choose another output.")
     present = [path / name for name in FILES if (path / name).is_file() and (path / name).stat().st_size]
@@ -35,13 +36,35 @@ def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite:
     if resume and CHECKPOINT not in names and not set(names).isdisjoint(_RESULTS):
         raise TrainingError(
             f"{path} holds a model but no {CHECKPOINT} to resume from. Choose another folder, or replace it with "
-            "--overwrite."
+            "`overwrite=True`."
         )
     if names and not resume and not overwrite:
         raise TrainingError(
-            f"{path} already holds a run ({', '.join(names)}). Go on with --resume, replace it with --overwrite, or "
-            "choose another folder."
+            f"{path} already holds a run ({', '.join(names)}). Go on with `resume=True`, replace it with "
+            "`overwrite=True`, or choose another folder."
         )
+
+
+class Saving(Callback):
+    """Checkpoints along the way, and the model and the curves at the end. Only rank 0 has a `folder`."""
+
+    every_rank = True
+
+    def __init__(self, folder: "RunFolder | None", every: int) -> None:
+        self._folder, self._every = folder, every
+
+    def on_step(self, run: Run) -> None:
+        if run.is_last or (self._every and run.step % self._every == 0):
+            with tracing.span("checkpoint"):
+                if (checkpoint := run.state.checkpoint()) and self._folder:
+                    self._folder.save(checkpoint)
+
+    def on_end(self, run: Run) -> None:
+        if not run.is_interrupted:
+            run.train_step.save_model(run.folder)
+        if self._folder:
+            self._folder.wait()
+            self._folder.draw()
 
 
 class RunFolder:

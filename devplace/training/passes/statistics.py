@@ -1,0 +1,33 @@
+"""The running means and variances of batch norm, updated inside the training graph."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from devplace.graph import Builder, Value
+from devplace.graph.nodes import lineage
+from devplace.tuning import BatchStatistics
+
+
+def updated(running: str) -> str:
+    """The output that holds a running statistic after the batch."""
+    return f"training/next {running}"
+
+
+def update_statistics(model: ir.Model, norms: Sequence[BatchStatistics]) -> ir.Model:
+    """The running statistics are inputs of `model`. Outputs of their next values replace those of the batch's."""
+    if not norms:
+        return model
+    g = Builder.from_model(model)
+    latest: dict[str, Value] = {}
+    for norm in norms:
+        for running, moment in ((norm.running_mean, g[norm.mean]), (norm.running_variance, g[norm.variance])):
+            model.graph.outputs.remove(moment.ir)
+            # A layer that is used several times updates its statistics once for each use, in order.
+            old, node = latest[running] if running in latest else g[running], moment.ir.producer()
+            with g.annotated(lineage(node) if node else {}):
+                latest[running] = old + (moment.cast(np.float32) - old) * (1 - norm.momentum)
+    for running, value in latest.items():
+        g.output(updated(running), value)
+    return g.finish()
