@@ -42,6 +42,11 @@ def command(
     freeze: Annotated[
         list[str] | None, _option("--freeze", "GLOB", "Weights or operators that do not change. Repeatable.")
     ] = None,
+    train: Annotated[list[str] | None, _option("--train", "GLOB", "Constants to train after all. Repeatable.")] = None,
+    lora: Annotated[int | None, _option("--lora", "RANK", "Train low-rank adapters in place of the weights.")] = None,
+    lora_layers: Annotated[list[str] | None, _option("--lora-layers", "GLOB", "Which layers. Repeatable.")] = None,
+    lora_alpha: Annotated[float | None, _option("--lora-alpha", "X", "Scales adapters by X / RANK.")] = None,
+    lora_save: Annotated[str | None, _option("--lora-save", "HOW", "merged (default) or adapters.")] = None,
     steps: Annotated[int | None, _option("--steps", "N", "Train for so many updates.")] = None,
     epochs: Annotated[int | None, _option("--epochs", "N", "Or for so many passes over the data. Default: 1.")] = None,
     batch_size: Annotated[int | None, _option("--batch-size", "N", "Over all ranks together. Default: 64.")] = None,

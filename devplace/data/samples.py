@@ -23,6 +23,9 @@ _UNNAMED_COLUMNS = ("data", "label")
 class Samples:
     """Data as the user gave it. Images and records are opened only once the model has said what it takes."""
 
+    varies = False
+    """Whether later batches may have other sizes on any axis."""
+
     def __init__(self, data: Data, images: ImageOptions, complete: Callable[[ImageOptions], ImageOptions]) -> None:
         """`complete` adds the image options that the model implies."""
         self._data, self._images = data, images

@@ -62,10 +62,10 @@ class Job:
     def lr(self) -> float:
         return self.optimizer.default_lr if self.settings.lr is None else self.settings.lr
 
-    def open(self) -> "Source":
+    def open(self, *, as_released: bool = False) -> "Source":
         from devplace.training.model.opening import open_source
 
-        return open_source(self.model, self.init, self.rules, self.generator)
+        return open_source(self.model, self.init, self.rules, self.generator, self.settings, as_released=as_released)
 
     def strategy(self) -> Strategy:
         return create_strategy(self.settings.strategy, self.settings.strategy_options)

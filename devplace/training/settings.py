@@ -63,8 +63,14 @@ class Settings:
     checkpoint_every: int = 1000
     eval_every: int | None = None
 
+    train: Sequence[str] = ()
+    lora: int | None = None
+    lora_layers: Sequence[str] = ()
+    lora_alpha: float | None = None
+    lora_save: str = "merged"
+
     def __post_init__(self) -> None:
-        for name in ("freeze", "fallback"):
+        for name in ("freeze", "train", "lora_layers", "fallback"):
             object.__setattr__(self, name, as_names(name, getattr(self, name)))
         for name in ("decay_at", "betas"):
             require(name, getattr(self, name), Iterable, "a list of numbers")
@@ -87,14 +93,14 @@ class Settings:
                     yield f"`{name}=` has no effect with `{choice}={chosen!r}`."
 
     def _problems(self) -> Iterator[str]:
-        least = dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every"), 1)
+        least = dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every", "lora"), 1)
         for name, lowest in (least | dict.fromkeys(("seed", "warmup_steps", "checkpoint_every"), 0)).items():
             if (count := getattr(self, name)) is not None and (not isinstance(count, int) or count < lowest):
                 yield f"`{name}=` must be a whole number from {lowest} up, not {count!r}."
         for name in ("lr", "weight_decay", "decay_factor"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 yield f"`{name}=` must be a number from 0 up, not {value}."
-        for name in ("epsilon", "clip_norm", "stall_seconds"):
+        for name in ("epsilon", "clip_norm", "stall_seconds", "lora_alpha"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 yield f"`{name}=` must be a number above 0, not {value}."
         for name, value in (("momentum", self.momentum), *(("betas", beta) for beta in self.betas)):
@@ -108,6 +114,10 @@ class Settings:
             yield "`nesterov=True` needs `optimizer='sgd'` and a `momentum=` above 0."
         if self.schedule not in SCHEDULES:
             yield f"there is no schedule named {self.schedule!r}. Choose one of: {', '.join(SCHEDULES)}."
+        if self.lora_save not in ("merged", "adapters"):
+            yield f"`lora_save=` is merged or adapters, not {self.lora_save!r}."
+        if self.lora is None and (self.lora_layers or self.lora_alpha or self.lora_save != "merged"):
+            yield "the options of LoRA need its rank. Give that with `lora=`."
         if self.decay_at and self.schedule != "step":
             yield "`decay_at=` needs `schedule='step'`."
 

@@ -16,6 +16,7 @@ from devplace.runtime.sources import find_onnx_file
 from devplace.training.model.caffe2_source import Caffe2Source
 from devplace.training.model.onnx_source import OnnxSource
 from devplace.training.model.source import Source
+from devplace.training.settings import Settings
 
 
 def open_source(
@@ -23,6 +24,9 @@ def open_source(
     init: PathLike | None,
     rules: Sequence[PathLike],
     generator: Generator | None,
+    settings: Settings,
+    *,
+    as_released: bool = False,
 ) -> Source:
     if isinstance(model, str | os.PathLike):
         if (path := find_onnx_file(Path(model))) is None:
