@@ -3,14 +3,15 @@
 import os
 import reprlib
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from pathlib import Path
 from types import UnionType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from devplace.errors import UsageError
 
 if TYPE_CHECKING:
-    from devplace.tensors import InputSpecs
+    from devplace.tensors import GivenInputs, InputSpecs
 
 
 def wrong_type(name: str, given: object, wanted: str) -> UsageError:
@@ -44,16 +45,40 @@ def as_names(name: str, given: object) -> tuple[str, ...]:
     return tuple(map(str, names))
 
 
-def as_input_specs(given: "InputSpecs | None") -> "InputSpecs":
-    """A copy. The dtypes and shapes are checked where they are used."""
-    wanted = "a dtype and a shape for each name, as in {'data': ('float32', ('N', 3))}"
+def as_input_specs(given: "GivenInputs | None") -> "InputSpecs":
+    """A (dtype, shape) for each input. They are checked where they are used."""
+    wanted = "a shape, or a dtype and a shape, for each name, as in {'data': ('float32', ('N', 3))}"
     require("inputs", given, Mapping | None, wanted)
+    specs: dict[str, Any] = {}
     for name, spec in (given or {}).items():
         require("the name of an input", name, str, wanted)
         require(f"the input {name!r}", spec, tuple | list, wanted)
-        if len(spec) != 2:
+        if all(map(_is_size, spec)) and tuple(spec) != (None, None):
+            specs[name] = (None, tuple(spec))
+        elif len(spec) == 2:
+            specs[name] = (_onnx_dtype(spec[0]), spec[1]) if isinstance(spec[0], int) else spec
+        else:
             raise UsageError(f"cannot read {spec!r} for the input {name!r}. Give {wanted}.")
-    return dict(given or {})
+    return specs
+
+
+def _is_size(entry: object) -> bool:
+    """NumPy has a dtype for most capital letters, but here they name sizes."""
+    if not isinstance(entry, str):
+        return entry is None or isinstance(entry, Integral)
+    import numpy as np
+
+    try:
+        np.dtype(entry)
+    except (TypeError, ValueError):
+        return not entry.startswith(("float", "int", "uint"))
+    return entry.isupper()
+
+
+def _onnx_dtype(number: int) -> object:
+    from onnx import helper
+
+    return helper.tensor_dtype_to_np_dtype(number) if number in helper.get_all_tensor_dtypes() else number
 
 
 def _entries(given: object) -> tuple[object, ...]:

@@ -19,6 +19,9 @@ Dim = int | str | None
 InputSpecs = Mapping[str, tuple[DTypeLike | None, Sequence[Dim] | None]]
 """Each input's (dtype, shape). Either may be None, to be inferred."""
 
+GivenInputs = Mapping[str, tuple[DTypeLike | int | None, Sequence[Dim] | None] | Sequence[Dim]]
+"""What callers may write: also a shape alone, or ONNX's number for the dtype, as Caffe2's own exporter took it."""
+
 
 class TensorSpec(NamedTuple):
     """An element type and a shape. The shape is None where even the rank is unknown."""

@@ -1,7 +1,9 @@
 """Print docs/operators.md from the registry of rules: `python tools/write_support_table.py > docs/operators.md`."""
 
+import textwrap
 from collections import defaultdict
 
+from devplace.export.operators.aten.calls import FUNCTIONS
 from devplace.export.support import support_table
 
 table = [row for row in support_table() if row.family != "user"]
@@ -18,6 +20,9 @@ print("| Family | Operators |\n| --- | --- |")
 for family, op_types in sorted(families.items()):
     if op_types:
         print(f"| {family} | {', '.join(op_types)} |")
+print("\n## PyTorch functions\n")
+print("Nets that came from PyTorch call some of its functions through the operator ATen. These convert:\n")
+print(textwrap.fill(", ".join(f"`{name}`" for name in sorted(FUNCTIONS, key=lambda name: name.strip("_"))) + ".", 120))
 for converts, title, column in ((True, "Notes", "Note"), (False, "Refused", "Why standard ONNX cannot express it")):
     print(f"\n## {title}\n\n| Operators | {column} |\n| --- | --- |")
     for (is_converted, note), op_types in notes.items():

@@ -90,7 +90,7 @@ class OpContext:
     def known(self, size: Size | str, what: str) -> int:
         """A size that the ONNX form depends on."""
         if not isinstance(size, int):
-            raise self.error(f"{what} must be known at conversion. Fix the sizes with --input NAME:SHAPE.")
+            raise self.error(f"{what} must be known at conversion. Fix the sizes with `inputs=`.")
         return size
 
     def constant(self, value: Value, what: str) -> Array:

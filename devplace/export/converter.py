@@ -9,6 +9,7 @@ from devplace.errors import ConversionError, DevplaceError, GraphError, suggesti
 from devplace.export.arguments import check_engine, check_unread
 from devplace.export.context import Absent, Blob, OpContext, Options, Quantized, Workspace
 from devplace.export.rules import RULES, Rule, find_rule
+from devplace.export.sharing import SHARED_WRITE, SHARED_WRITE_RULE
 from devplace.graph import Builder, Value, metadata
 from devplace.net import Net, Op
 from devplace.net.versions import Dataflow, Version
@@ -17,7 +18,7 @@ from devplace.net.versions import Dataflow, Version
 class Converter:
     def __init__(self, g: Builder, options: Options, user_rules: Mapping[str, Rule], *, pins: bool) -> None:
         self.problems: list[str] = []
-        self._g, self._options, self._user_rules, self._pins = g, options, user_rules, pins
+        self.g, self.options, self._user_rules, self._pins = g, options, user_rules, pins
         self._without_rule: dict[str, list[Op]] = {}
 
     def run(
@@ -65,11 +66,11 @@ class Converter:
         if rule is None:
             return failed
         run = functools.partial(self.run, device=device)
-        context = OpContext(op, rule.alias_of or op.type, self._g, self._options, workspace, wanted, run)
+        context = OpContext(op, rule.alias_of or op.type, self.g, self.options, workspace, wanted, run)
         try:
             check_engine(context)
             inputs = [] if rule.nested else [read_blob(context, blob) for blob in op.inputs]
-            with self._g.annotated(self._annotations(op, device)):
+            with self.g.annotated(self._annotations(op, device)):
                 results = rule.apply(context, inputs)
             check_unread(context, rule)
         except ConversionError as error:
@@ -84,12 +85,12 @@ class Converter:
         else:
             for blob, result in results.items():
                 if (value := tensor_of(result)) is not None:
-                    self._g.label(value, blob)
+                    self.g.label(value, blob)
             return results
         return failed
 
     def _rule(self, op: Op) -> Rule | None:
-        rule = self._user_rules.get(op.type) or find_rule(op.type)
+        rule = SHARED_WRITE_RULE if op.type == SHARED_WRITE else self._user_rules.get(op.type) or find_rule(op.type)
         if rule is not None and rule.convert is not None:
             return rule
         same_type = self._without_rule.setdefault(op.type, [])
@@ -112,21 +113,21 @@ class Converter:
     def _describe_missing_rule(self, ops: Sequence[Op]) -> str:
         first = ops[0]
         subject = f"{first} and {len(ops) - 1} more" if len(ops) > 1 else str(first)
-        cut = "choose outputs before it with --output"
+        cut = "choose outputs before it with `outputs=`"
         if first.type == "Load":
-            return f"{subject}: a file that a net names is never opened. Pass the checkpoint itself with --init."
+            return f"{subject}: a file that a net names is never opened. Pass the checkpoint itself with `init=`."
         if (refusal := self._user_rules.get(first.type) or find_rule(first.type)) is not None:
             return f"{subject}: standard ONNX cannot express it: {refusal.note.rstrip('.')}. Remove it, or {cut}."
         if "Gradient" in first.type:
             return f"{subject}: it belongs to the backward pass. Use `devplace edit --strip-training`, or {cut}."
-        return f"{subject}: no rule converts this type.{suggestion(first.type, RULES)} Add one with --rules, or {cut}."
+        return f"{subject}: no rule converts this type.{suggestion(first.type, RULES)} Add one with `rules=`, or {cut}."
 
 
 def read_blob(op: OpContext, name: str) -> Value | Quantized:
     """A blob of the operator's workspace. If its maker failed, the error is empty: that problem is already listed."""
     blob = op.workspace.get(name)
     if blob is None:
-        raise op.error(f"nothing writes its input {name!r}. Fill it in the init net, or pass --input {name}:SHAPE.")
+        raise op.error(f"nothing writes its input {name!r}. Fill it in the init net, or name it in `inputs=`.")
     if isinstance(blob, Absent):
         raise ConversionError(*filter(None, [blob.reason]))
     return blob
@@ -139,4 +140,4 @@ def tensor_of(blob: Blob | None) -> Value | None:
 def _describe_inputs(op: Op, workspace: Workspace) -> str:
     values = ((name, tensor_of(workspace.get(name))) for name in op.inputs[:6])
     listed = ", ".join(f"{name!r} is {value.spec}" for name, value in values if value is not None)
-    return f"Check its arguments, the weights and --input{f' ({listed})' if listed else ''}."
+    return f"Check its arguments, the weights and `inputs=`{f' ({listed})' if listed else ''}."

@@ -1,27 +1,27 @@
 """Exporting a whole model: its inputs, the weights that it needs, its operators and its outputs."""
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 import onnx_ir as ir
 
-from devplace.arguments import as_input_specs
 from devplace.devices import Device
-from devplace.errors import ConversionError, DevplaceWarning, GraphError, NetError, UsageError
-from devplace.export.context import Absent, Blob, Options, Quantized, Workspace
+from devplace.errors import ConversionError, DevplaceWarning, GraphError, UsageError
+from devplace.export.context import Absent, Blob, Options
 from devplace.export.converter import Converter, tensor_of
-from devplace.export.signature import Plan, make_plan
+from devplace.export.omissions import warn_of_omissions
+from devplace.export.signature import make_plan
 from devplace.export.table import read_tables
 from devplace.files import PathLike
 from devplace.garbage import rare_collections
-from devplace.graph import Builder, Value, files
+from devplace.graph import Builder, files
 from devplace.graph.peepholes import sink_transposes
-from devplace.net import Model, fills
+from devplace.net import Model
 from devplace.net.model import require_model
-from devplace.net.versions import Dataflow, Version
-from devplace.tensors import InputSpecs, TensorSpec
+from devplace.net.versions import Version
+from devplace.tensors import GivenInputs, TensorSpec
 
 INT8_MODES = ("exact", "qdq")
 
@@ -47,7 +47,7 @@ class Export:
 
 def to_onnx(
     model: Model,
-    inputs: InputSpecs | None = None,
+    inputs: GivenInputs | None = None,
     outputs: Sequence[str] | None = None,
     *,
     int8: str = "exact",
@@ -61,7 +61,7 @@ def to_onnx(
 @rare_collections()
 def export(
     model: Model,
-    inputs: InputSpecs | None = None,
+    inputs: GivenInputs | None = None,
     outputs: Sequence[str] | None = None,
     *,
     int8: str = "exact",
@@ -75,16 +75,13 @@ def export(
     and SpatialBN and Dropout become one inference-mode node each.
     """
     require_model(model)
-    inputs = as_input_specs(inputs)
     if int8 not in INT8_MODES:
         raise UsageError(f"there is no int8 mode {int8!r}. Choose one of: {', '.join(INT8_MODES)}.")
     plan = make_plan(model, inputs, outputs)
     g = Builder(model.net.name or "main", rewrites=[sink_transposes])
     converter = Converter(g, Options(int8, training), read_tables(rules), pins=_is_placed(model))
     converter.problems += plan.problems
-    workspace = _starting_workspace(g, converter, model, plan, training)
-    given = {position: {blob: workspace[blob] for blob in blobs} for position, blobs in plan.fed_at.items()}
-    after = converter.run(plan.net, workspace, plan.outputs, given=given)
+    after = plan.run(converter, model)
 
     results = {}
     for name in plan.outputs:
@@ -98,59 +95,23 @@ def export(
     try:
         files.check(g.finish())
     except GraphError as error:
-        raise ConversionError(f"{error}. Check the shapes given with --input.") from error
+        raise ConversionError(f"{error}. Check the shapes given with `inputs=`.") from error
+    if not training:
+        warn_of_omissions(plan, {name: after[name] for name in plan.outputs})
     return Export(g.model, plan.inputs, results, plan.outputs)
 
 
 def blob_specs(
-    model: Model, inputs: InputSpecs | None = None, *, rules: Iterable[PathLike] = ()
+    model: Model, inputs: GivenInputs | None = None, *, rules: Iterable[PathLike] = ()
 ) -> dict[Version, TensorSpec]:
     """The type and shape of each version of each blob of the net, as far as they can be found."""
     require_model(model)
-    plan = make_plan(model, as_input_specs(inputs), whole_net=True)
-    g = Builder()
-    converter = Converter(g, Options(), read_tables(rules), pins=False)
+    plan = make_plan(model, inputs, whole_net=True)
+    versions: dict[Version, Blob] = {}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DevplaceWarning)
-        workspace = _starting_workspace(g, converter, model, plan, training=False)
-        versions = {Version(name, 0): blob for name, blob in workspace.items()}
-        given = {position: {blob: workspace[blob] for blob in blobs} for position, blobs in plan.fed_at.items()}
-        converter.run(plan.net, workspace, None, given=given, versions=versions)
+        plan.run(Converter(Builder(), Options(), read_tables(rules), pins=False), model, versions)
     return {version: value.spec for version, blob in versions.items() if (value := tensor_of(blob)) is not None}
-
-
-def _starting_workspace(g: Builder, converter: Converter, model: Model, plan: Plan, training: bool) -> dict[str, Blob]:
-    workspace: dict[str, Blob] = dict.fromkeys(plan.unknown_inputs, Absent())
-    workspace.update({name: g.input(name, *spec) for name, spec in plan.inputs.items()})
-    made = _run_init(g, converter, model, plan.weights)
-    for name in plan.weights:
-        blob = workspace[name] = made[name]
-        if training and isinstance(blob, Value) and blob.constant is not None and blob.dtype.kind == "f":
-            workspace[name] = g.parameter(name, blob.constant)
-    return workspace
-
-
-def _run_init(g: Builder, converter: Converter, model: Model, wanted: Collection[str]) -> Workspace:
-    flow = Dataflow(model.init.ops)
-    given: dict[int, Workspace] = {}
-    for position in flow.needed_for(map(flow.final, wanted)):
-        if fills.is_fill(op := model.init.ops[position]):
-            try:
-                given[position] = {op.outputs[0]: _weight(g, model, position)}
-            except NetError as error:
-                given[position] = {op.outputs[0]: Absent(str(error))}
-
-    return converter.run(model.init, {}, wanted, given=given)
-
-
-def _weight(g: Builder, model: Model, position: int) -> Blob:
-    op, array = model.init.ops[position], model.filled(position)
-    if array.dtype.kind == "O":
-        return Absent(f"{op} holds strings, which are not supported. Choose outputs that do not need it.")
-    value = g.constant(array, name=op.outputs[0])
-    if fills.is_quantized(op):
-        return Quantized(value, op.args.get("Y_scale", 1.0), op.args.get("Y_zero_point", 0))
-    return value
 
 
 def _is_placed(model: Model) -> bool:

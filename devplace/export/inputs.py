@@ -38,7 +38,8 @@ def input_spec(
     lacks = " and ".join(what for what, part in (("dtype", dtype), ("shape", shape)) if part is None)
     hints = ["a SHAPE such as Nx16"] * (shape is None) + ["a DTYPE such as float32 or uint8"] * (dtype is None)
     return (
-        f"the net does not tell the {lacks} of its input {name!r}. Pass --input {example}, with {' and '.join(hints)}."
+        f"the net does not tell the {lacks} of its input {name!r}. Pass `inputs=` {example}, with "
+        f"{' and '.join(hints)}. Python takes it as {{{name!r}: (dtype, shape)}}."
     )
 
 

@@ -2,13 +2,18 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from devplace.arguments import as_names
+import numpy as np
+
+from devplace.arguments import as_input_specs, as_names
 from devplace.errors import ConversionError, DevplaceWarning, NetError, suggestion
 from devplace.export.inputs import input_spec
-from devplace.net import Model, Net, Op
+from devplace.export.plan import ExportPlan
+from devplace.export.ranks import stated_ranks
+from devplace.export.sharing import shared_writes
+from devplace.net import Model, Op
 from devplace.net.layers import layer_weights
 from devplace.net.loads import hidden_weights
 from devplace.net.readers import READER_OPS
@@ -16,33 +21,33 @@ from devplace.net.roles.expectations import Expectation, Shape, expectations
 from devplace.net.roles.inputs import Dummies, find_dummies, weight_shapes
 from devplace.net.roles.outputs import find_outputs
 from devplace.net.versions import Dataflow, Version, effects
-from devplace.tensors import InputSpecs, TensorSpec
+from devplace.tensors import GivenInputs, TensorSpec
 
 _MOST_UNKNOWN_INPUTS = 8
 
 
 class Signature(NamedTuple):
+    """A model's inputs, with their types and shapes, and its output blobs."""
+
     inputs: dict[str, TensorSpec]
     outputs: list[str]
 
 
-@dataclass
-class Plan:
-    """What an export is made of."""
+def infer_signature(model: Model, inputs: GivenInputs | None = None, outputs: Sequence[str] | None = None) -> Signature:
+    """Find the inputs and outputs that `export` would use, without converting.
 
-    net: Net
-    outputs: list[str]
-    inputs: dict[str, TensorSpec] = field(default_factory=dict)
-    unknown_inputs: list[str] = field(default_factory=list)
-    weights: list[str] = field(default_factory=list)
-    """The blobs that the init net must make."""
-    fed_at: dict[int, tuple[str, ...]] = field(default_factory=dict)
-    """The positions at which inputs take the place of an operator's outputs."""
-    problems: list[str] = field(default_factory=list)
+    Args:
+        model: The net and its weights.
+        inputs: What you know of the inputs, as for `export`.
+        outputs: The blobs to compute. By default they are inferred.
 
+    Returns:
+        Each input's type and shape, and the output blobs.
 
-def infer_signature(model: Model, inputs: InputSpecs | None = None, outputs: Sequence[str] | None = None) -> Signature:
-    """The inputs and outputs that `export` would use. Raises if an input needs the caller's word."""
+    Raises:
+        ConversionError: The net does not tell an input's type or rank, or lacks its weights.
+        NetError: A name is not a blob of the net.
+    """
     plan = make_plan(model, inputs, outputs)
     if plan.problems:
         raise ConversionError(*plan.problems)
@@ -50,16 +55,27 @@ def infer_signature(model: Model, inputs: InputSpecs | None = None, outputs: Seq
 
 
 def input_names(model: Model, outputs: Sequence[str] | None = None) -> list[str]:
-    """The blobs that must be fed, even where their types or shapes cannot be inferred."""
+    """Name the blobs that must be fed, even where their types or shapes cannot be inferred.
+
+    Args:
+        model: The net and its weights.
+        outputs: The blobs to compute. By default they are inferred.
+
+    Returns:
+        The names of the inputs.
+
+    Raises:
+        NetError: An output is not a blob of the net.
+    """
     plan = make_plan(model, None, outputs)
     return [*plan.inputs, *plan.unknown_inputs]
 
 
 def make_plan(
-    model: Model, inputs: InputSpecs | None = None, outputs: Sequence[str] | None = None, *, whole_net: bool = False
-) -> Plan:
+    model: Model, inputs: GivenInputs | None = None, outputs: Sequence[str] | None = None, *, whole_net: bool = False
+) -> ExportPlan:
     """With `whole_net`, every operator is kept in its place, and a dtype that cannot be known is taken as float32."""
-    inputs, outputs = inputs or {}, as_names("outputs", outputs)
+    inputs, outputs = as_input_specs(inputs), as_names("outputs", outputs)
     filled = {blob: op for op in model.init.ops for blob in effects(op).writes}
     flow = Dataflow(model.net.ops)
     blobs = {*flow.written, *flow.free(), *filled, *model.net.external_inputs}
@@ -72,13 +88,14 @@ def make_plan(
     # The net is cut at a given blob that it computes and goes on to read, so that blob is no longer a result.
     cuts = {name for name in inputs if Version(name, 0) not in flow.consumers and flow.final(name) in flow.consumers}
     chosen = [name for name in chosen if name not in cuts] or chosen
-    plan = Plan(model.net, chosen)
+    plan = ExportPlan(model.net, chosen)
     if reason := hidden_weights(model.net, model.init):
         plan.problems.append(reason)
     if not chosen and not whole_net:
-        plan.problems.append("the net has no outputs. Name some with --output, or check that it is the predict net.")
+        plan.problems.append("the net has no outputs. Name some with `outputs=`, or check that it is the predict net.")
     _cut(plan, flow, () if whole_net else [name for name in inputs if name not in chosen])
     if not whole_net:
+        _follow_shared_storage(model, plan)
         _unfuse_unused_losses(plan)
 
     flow = Dataflow(plan.net.ops)
@@ -103,18 +120,34 @@ def make_plan(
     plan.weights = [blob for blob in free if blob not in inputs and blob not in names]
     lacking = _lacking_weights(model, plan, [name for name in names if name not in inputs], expected, bool(filled))
     plan.unknown_inputs += lacking
-    for name in dict.fromkeys(name for name in (*inputs, *names) if name not in lacking):
-        sample = model.value_info.get(name, dummies.get(name))
-        spec = input_spec(name, inputs, expected.get(name, Expectation()), sample, plan.inputs.values(), whole_net)
-        if isinstance(spec, str):
+    samples = {**dummies, **model.value_info}
+    ordered = list(dict.fromkeys(name for name in (*inputs, *names) if name not in lacking))
+
+    def describe(name: str) -> TensorSpec | str:
+        expectation = expected.get(name, Expectation())
+        return input_spec(name, inputs, expectation, samples.get(name), plan.inputs.values(), whole_net)
+
+    for name in ordered:
+        if isinstance(spec := describe(name), TensorSpec):
+            plan.inputs[name] = spec
+    if (vague := [name for name in ordered if name not in plan.inputs]) and not lacking:
+        dtypes = {name: np.dtype(expected.get(name, Expectation()).dtype or np.float32) for name in vague}
+        for name, rank in stated_ranks(model, replace(plan, unknown_inputs=vague), dtypes).items():
+            expectation = expected.get(name, Expectation())
+            expected[name] = expectation._replace(shape=expectation.shape or (None,) * rank)
+    for name in vague:
+        if isinstance(spec := describe(name), TensorSpec):
+            plan.inputs[name] = spec
+        else:
             plan.problems.append(spec)
             plan.unknown_inputs.append(name)
-        else:
-            plan.inputs[name] = spec
+    plan.inputs = {name: plan.inputs[name] for name in ordered if name in plan.inputs}
     if "" in (*plan.inputs, *chosen):
         plan.problems.append("an input or output has an empty name, which ONNX forbids. Rename it with Editor.rename.")
     if not (whole_net or inputs or names) and (frozen := [b for b in model.net.external_inputs if b in plan.weights]):
-        message = f"found no input: {frozen[0]!r} keeps its value from the init net. To feed a blob, pass --input."
+        message = (
+            f"found no input: {frozen[0]!r} keeps its value from the init net. To feed a blob, name it in `inputs=`."
+        )
         warnings.warn(message, DevplaceWarning, stacklevel=2)
     return plan
 
@@ -129,7 +162,7 @@ def _accepted(dummies: Dummies, given: Collection[str]) -> dict[str, Shape | Non
     return accepted
 
 
-def _cut(plan: Plan, flow: Dataflow, given: Collection[str]) -> None:
+def _cut(plan: ExportPlan, flow: Dataflow, given: Collection[str]) -> None:
     """Inputs replace reader operators, and the last value of a given blob that the net makes by itself."""
     free = set(flow.free())
     cuts: dict[int, list[str]] = {}
@@ -149,7 +182,18 @@ def _cut(plan: Plan, flow: Dataflow, given: Collection[str]) -> None:
     plan.net = replace(plan.net, ops=tuple(ops))
 
 
-def _unfuse_unused_losses(plan: Plan) -> None:
+def _follow_shared_storage(model: Model, plan: ExportPlan) -> None:
+    if not (added := shared_writes(model.init, plan.net)):
+        return
+    ops, fed_at = added.get(-1, []), {}
+    for position, op in enumerate(plan.net.ops):
+        if position in plan.fed_at:
+            fed_at[len(ops)] = plan.fed_at[position]
+        ops += [op, *added.get(position, ())]
+    plan.net, plan.fed_at = replace(plan.net, ops=tuple(ops)), fed_at
+
+
+def _unfuse_unused_losses(plan: ExportPlan) -> None:
     """The prediction of a fused loss needs no label."""
     if not any(op.type == "SoftmaxWithLoss" for op in plan.net.ops):
         return
@@ -168,7 +212,7 @@ def _unfuse_unused_losses(plan: Plan) -> None:
 
 
 def _lacking_weights(
-    model: Model, plan: Plan, missing: Sequence[str], expected: Mapping[str, Expectation], has_weights: bool
+    model: Model, plan: ExportPlan, missing: Sequence[str], expected: Mapping[str, Expectation], has_weights: bool
 ) -> list[str]:
     """Blobs that are surely weights, or too many to be inputs, mean that the init net is absent or another net's."""
     slots = layer_weights(plan.net)
@@ -177,11 +221,11 @@ def _lacking_weights(
     if lacking:
         listed = ", ".join(map(repr, lacking[:3])) + (f" and {len(lacking) - 3} more" if len(lacking) > 3 else "")
         remedy = (
-            "The init net lacks them: are these the weights of another net? Pass the right one with --init"
+            "The init net lacks them: are these the weights of another net? Pass the right one with `init=`"
             if has_weights
-            else "Pass its init net with --init"
+            else "Pass its init net with `init=`"
         )
         plan.problems.append(
-            f"{model.source or 'the net'} needs the weights {listed}. {remedy}, or feed them with --input."
+            f"{model.source or 'the net'} needs the weights {listed}. {remedy}, or feed them with `inputs=`."
         )
     return lacking

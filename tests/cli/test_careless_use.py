@@ -84,7 +84,7 @@ def test_all_problems_are_listed_when_converting_for_a_device(tmp_path):
 
 def test_an_init_net_that_loads_a_checkpoint_points_to_init():
     load = Op.make("Load", (), ["w", "b"], db="weights.minidb", db_type="minidb")
-    with pytest.raises(DevplaceError, match="Pass the checkpoint itself with --init"):
+    with pytest.raises(DevplaceError, match="Pass the checkpoint itself with `init=`"):
         devplace.to_onnx(model_of(FC, init=[load]), {"x": ("float32", ("N", 3))})
 
 

@@ -40,7 +40,7 @@ def test_every_stand_in_is_an_input_wherever_it_is_read():
 
 def test_a_bare_fill_is_the_input_of_a_net_that_has_no_other():
     model = declaring(model_of(Op.make("Sigmoid", "x", "y"), init=[blank("x", 1)]), "x")
-    with pytest.raises(DevplaceError, match="--input x:"):
+    with pytest.raises(DevplaceError, match="`inputs=` x:"):
         devplace.to_onnx(model)
 
 

@@ -2,8 +2,10 @@ from collections import defaultdict
 
 import pytest
 
+from devplace import to_onnx
+from devplace.export.operators.aten.calls import FUNCTIONS
 from devplace.export.rules import RULES, find_rule
-from tests.support.recorded_cases import check_case, model_of, read_cases
+from tests.support.recorded_cases import arrays_of, check_case, model_of, read_cases
 
 CASES = defaultdict(list)
 for recorded in read_cases():
@@ -21,6 +23,22 @@ def test_export_computes_what_caffe2_did(op_type):
         except Exception as error:
             error.add_note(f"in the case {case['name']}")
             raise
+
+
+def test_every_pytorch_function_has_a_recorded_case():
+    called = {model_of(case).net.ops[0].args["operator"] for case in CASES["ATen"]}
+    # Caffe2 1.10 no longer has these two names, under which PyTorch 0.4 and 1.0 wrote argmax and argmin.
+    assert FUNCTIONS.keys() - called == {"_argmax", "_argmin"}
+
+
+def test_standard_cells_need_no_loop():
+    standard = [case for case in CASES["RecurrentNetwork"] if "standard_" in case["name"]]
+    assert len(standard) == 16
+    for case in standard:
+        inputs = {name: (array.dtype, [None] * array.ndim) for name, array in arrays_of(case["inputs"]).items()}
+        nodes = [node.op_type for node in to_onnx(model_of(case), inputs, list(case["outputs"])).graph.node]
+        _, kind, layers = case["name"].split("-")[1].split("_")
+        assert (nodes.count("Loop"), nodes.count(kind.upper())) == (0, int(layers))
 
 
 def test_every_rule_has_a_recorded_case():

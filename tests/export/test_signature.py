@@ -69,7 +69,7 @@ def test_a_sample_image_size_in_the_init_net_is_an_input():
 
 def test_value_info_gives_type_rank_and_channels_but_no_batch_or_image_size():
     model = model_of(Op.make("Cast", "raw", "data", to=1), Op.make("MaxPool", "data", "pool", kernel=2))
-    with pytest.raises(DevplaceError, match=r"dtype of its input 'raw'. Pass --input 'raw:Nx\?xHxW:DTYPE'"):
+    with pytest.raises(DevplaceError, match=r"dtype of its input 'raw'. Pass `inputs=` 'raw:Nx\?xHxW:DTYPE'"):
         infer_signature(model)
     described = replace(model, value_info={"raw": TensorSpec(np.dtype("uint8"), (1, 3, 224, 224))})
     assert inputs_of(described) == {"raw": "uint8[N, 3, H, W]"}
@@ -130,12 +130,12 @@ def test_undeclared_outputs_are_the_results_that_nothing_reads():
 @pytest.mark.parametrize(
     ("weights", "arguments", "words"),
     [
-        ({}, (), "needs the weights 'w'. Pass its init net with --init"),
+        ({}, (), "needs the weights 'w'. Pass its init net with `init=`"),
         ({"v": (1,)}, (), "weights of another net"),
         ({"w": (4, 3, 3, 3)}, ({"dta": ("float32", (1,))},), "Did you mean 'data'"),
         ({"w": (4, 3, 3, 3)}, (None, ["con"]), "Did you mean 'conv'"),
         ({"w": (4, 3, 3, 3)}, ({"data": ("float32", (-1, 3))},), "cannot read"),
-        ({"w": (4, 3, 3, 3)}, ({"data": (1, 3, 8, 8)},), "cannot read"),
+        ({"w": (4, 3, 3, 3)}, ({"data": (1, 3, 8.5, 8)},), "cannot read"),
     ],
 )
 def test_mistakes_are_named(weights, arguments, words):

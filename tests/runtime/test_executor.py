@@ -129,7 +129,7 @@ def test_a_caffe2_net_takes_other_ranks_and_fed_weights_as_caffe2_does():
 
 def test_a_net_that_does_not_tell_its_inputs_learns_them_from_each_call():
     executor = Executor(Model(Net((Op.make("Div", ["a", "b"], "c"),))))
-    with pytest.raises(ConversionError, match="--input"):
+    with pytest.raises(ConversionError, match="`inputs=`"):
         _ = executor.inputs
     assert executor.run({"a": np.int32([7]), "b": np.int32([2])})["c"].tolist() == [3]
     assert executor.run({"a": np.float32([[7]]), "b": np.float32([[2]])})["c"].tolist() == [[3.5]]

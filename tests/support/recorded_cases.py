@@ -9,12 +9,16 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pytest
 
 import devplace
 from devplace.errors import ConversionError
 from tests.support.stock_onnxruntime import run_stock
 
 RECORDED = Path(__file__).parents[1] / "export" / "recorded"
+
+# The only rules that may refuse dynamic sizes, with their reason. ONNX's LSTM takes its width as an attribute.
+NEED_FIXED_SIZES = {"InferenceLSTM": "the width of its hidden state must be known"}
 
 
 def read_cases(folder=RECORDED):
@@ -40,20 +44,22 @@ def model_of(case):
 
 
 def check_case(case, **options):
-    """Export with fixed sizes, and with every size free; a rule may refuse the latter by asking for --input."""
+    """Export with fixed sizes, and with every size dynamic."""
     model, feeds = model_of(case), arrays_of(case["inputs"])
     fixed = {name: (array.dtype, array.shape) for name, array in feeds.items()}
     free = {name: (array.dtype, [None] * array.ndim) for name, array in feeds.items()}
-    for inputs in (fixed, free):
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", devplace.DevplaceWarning)
-                proto = devplace.to_onnx(model, inputs, list(case["outputs"]), **options)
-        except ConversionError as error:
-            if inputs is free and "with --input" in str(error):
-                continue
-            raise
-        _compare(case, proto, feeds, "fixed sizes" if inputs is fixed else "free sizes")
+
+    def convert(inputs):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", devplace.DevplaceWarning)
+            return devplace.to_onnx(model, inputs, list(case["outputs"]), **options)
+
+    _compare(case, convert(fixed), feeds, "fixed sizes")
+    if case["op"] in NEED_FIXED_SIZES:
+        with pytest.raises(ConversionError, match=NEED_FIXED_SIZES[case["op"]]):
+            convert(free)
+    else:
+        _compare(case, convert(free), feeds, "dynamic sizes")
 
 
 def _compare(case, proto, feeds, how):

@@ -101,7 +101,7 @@ def counted_repeat(
         if any(isinstance(tensor, Quantized) for tensor in (*updated, *stacked)):
             raise op.error("it carries an Int8 tensor. Dequantise it inside the body.")
         if any(rows.shape[:1] != (1,) for rows in _values(stacked)):
-            raise op.error("a stacked output must have one row in each turn. Correct it, or fix sizes with --input.")
+            raise op.error("a stacked output must have one row in each turn. Correct it, or fix sizes with `inputs=`.")
         extras = [rows.squeeze(0) for rows in _values(stacked)]
         return flag.cast(np.bool_) if has_cond else None, [flag.reshape([1]), *_values(updated)], extras
 
@@ -124,7 +124,7 @@ def _optional_net(op: OpContext, name: str) -> Net:
 def _condition(op: OpContext, workspace: Workspace) -> Value:
     [flag] = _values(_read(op, workspace, [op.source.inputs[0]]))
     if flag.dtype.kind != "b":
-        raise op.error(f"its condition is {flag.spec}, not a bool. Correct the net, or the dtype given with --input.")
+        raise op.error(f"its condition is {flag.spec}, not a bool. Correct the net, or the dtype given with `inputs=`.")
     return flag
 
 

@@ -16,6 +16,17 @@ def convolution(op: OpContext, x: Value, w: Value, b: Value | None = None, *, gr
     return in_own_order(op, op.g.op("Relu", y) if is_rectified else y)
 
 
+@rule("ConvFusion", ignores=["conv_algorithm"])
+def fused_convolution(op: OpContext, x: Value, w: Value, *rest: Value, fusion_type: int, group: int = 1) -> Value:
+    """What Caffe2's optimiser for IDEEP makes of a Conv and the Relu (1), the Sum (2) or both (3) that follow it."""
+    if fusion_type not in (1, 2, 3):
+        raise op.error(f"its fusion_type is {fusion_type}. Make it 1, 2 or 3.")
+    biases, addend = (rest, None) if fusion_type == 1 else (rest[:-1], rest[-1])
+    y = convolve(op, channels_first(op, x), channels_first(op, w), biases[0] if biases else None, group)
+    y = in_own_order(op, y) if addend is None else in_own_order(op, y) + addend
+    return y if fusion_type == 2 else op.g.op("Relu", y)
+
+
 def _has_nnpack_relu(op: OpContext, x: Value) -> bool:
     """Caffe2's mobile optimiser fuses a Relu into the argument `activation`, which only the NNPACK engine reads."""
     engine = next((name for name in op.source.engine.split(",") if name in ("NNPACK", "EIGEN")), None)
@@ -71,5 +82,5 @@ def _check_weights(
         bias = "" if b is None else f" and bias {b.spec}"
         raise op.error(
             f"its weight {w.spec}{bias} do not fit its input {x.spec} and kernel {window.kernel}. "
-            "Check --input, and that these are not the weights of another net."
+            "Check `inputs=`, and that these are not the weights of another net."
         )

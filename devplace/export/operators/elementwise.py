@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from devplace.export.context import OpContext, Quantized
+from devplace.export.context import Absent, OpContext, Quantized, Workspace
 from devplace.export.rules import rule
 from devplace.graph import Value, metadata
 from devplace.net.dtypes import dtype_of
@@ -52,7 +52,7 @@ def aligned_at_axis(op: OpContext, a: Value, b: Value) -> Value:
     sizes = zip(a.shape[start:], b.shape, strict=False)
     fits = all(own == other or other == 1 or isinstance(own, str) or isinstance(other, str) for own, other in sizes)
     if start < 0 or not fits or any(size != 1 for size in b.shape[a.rank - start :]):
-        raise op.error(f"{b.spec} does not fit {a.spec} from axis {start}. Check the weights and --input.")
+        raise op.error(f"{b.spec} does not fit {a.spec} from axis {start}. Check the weights and `inputs=`.")
     if start + b.rank > a.rank:
         return b.reshape(b.dims[: a.rank - start])
     return b.with_rank(a.rank - start)
@@ -215,9 +215,19 @@ def copy(op: OpContext, x: Value | Quantized) -> Value | Quantized:
 
 
 @rule("CopyOnDeviceLike")
-@rule("NanCheck", note="passes its input on unchecked")
 def first_input(op: OpContext, x: Value, *others: Value) -> Value:
     return x
+
+
+@rule("NanCheck", note="passes its input on unchecked")
+def unchecked(op: OpContext, x: Value, *others: Value) -> Value:
+    op.warn("its check is left out, so a NaN does not stop the ONNX model.")
+    return x
+
+
+@rule("Free", nested=True)
+def free(op: OpContext) -> Workspace:
+    return {blob: Absent(f"{op.source} frees {blob!r}. Remove it, or choose another blob.") for blob in op.wanted}
 
 
 @rule("StopGradient")

@@ -41,7 +41,7 @@ def find(op: OpContext, index: Value, needles: Value, *, missing_value: int = -1
 @rule("IsMemberOf")
 def is_member(op: OpContext, x: Value, *, value: Sequence[int] = (), dtype: int = 0) -> Value:
     if x.dtype.kind not in "bi" or (dtype and dtype_of(dtype) != x.dtype):
-        raise op.error(f"its input, {x.spec}, must hold integers or flags, of its 'dtype'. Check --input.")
+        raise op.error(f"its input, {x.spec}, must hold integers or flags, of its 'dtype'. Check `inputs=`.")
     table, keys = op.g.constant(sorted(value), np.int64), x.cast(np.int64)
     places = bisect(keys, table, lambda entry: entry < keys)
     return entries_at(table, places).equal(keys) & (places < len(value))

@@ -3,9 +3,24 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from devplace.export.context import OpContext
 from devplace.export.rules import rule
 from devplace.graph import Value
+
+
+@rule("FbGemmPack", "FbGemmPackTranspose", ignores=["no_packing"])
+def packed_weight(op: OpContext, w: Value, *, axis_w: int = 1) -> Value:
+    """The packed layout is no tensor. What stands for it is FC's weight, with the values that float16 leaves."""
+    largest = float(np.finfo(np.float16).max)
+    rounded = op.g.op("Clip", w.flatten(w.axis(axis_w)), -largest, largest).cast(np.float16)
+    return rounded.cast(np.float32) if op.type == "FbGemmPack" else rounded.cast(np.float32).transpose()
+
+
+@rule("FbFCPacked", ignores=["axis_w"])
+def packed_fully_connected(op: OpContext, x: Value, w: Value, b: Value, *, axis: int = 1) -> Value:
+    return fully_connected(op, x, w, b, axis=axis)
 
 
 @rule("FC", "FCTransposed")
@@ -17,7 +32,7 @@ def fully_connected(op: OpContext, x: Value, w: Value, b: Value, *, axis: int = 
         if isinstance(given, int) and isinstance(needed, int) and given != needed:
             raise op.error(
                 f"its weight {w.spec} and bias {b.spec} do not fit its input {x.spec}. "
-                "Check the size given with --input, and that these are not the weights of another net."
+                "Check the size given with `inputs=`, and that these are not the weights of another net."
             )
     if axis == x.rank - 1 and axis > 1:
         return x @ (w if is_transposed else w.transpose()) + b
@@ -37,7 +52,7 @@ def matrix_product(
 def batched_product(op: OpContext, a: Value, b: Value, *, trans_a: bool = False, trans_b: bool = False) -> Value:
     if trans_a and a.rank > 1 and b.rank == 1 and a.shape[-1] != a.shape[-2]:
         raise op.error(
-            "with trans_a and a vector, Caffe2 is right only for square matrices. Fix the sizes with --input."
+            "with trans_a and a vector, Caffe2 is right only for square matrices. Fix the sizes with `inputs=`."
         )
     a = a.move_axis(-1, -2) if trans_a and a.rank > 1 else a
     b = b.move_axis(-1, -2) if trans_b and b.rank > 1 else b

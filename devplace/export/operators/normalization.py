@@ -62,12 +62,18 @@ def group_norm(
     op: OpContext, x: Value, scale: Value, bias: Value, *, group: int = 32, epsilon: float = 1e-5
 ) -> Sequence[Value]:
     x = channels_first(op, x)
-    groups = x.reshape([x.dim(0), group, x.size(1) // group])
-    ones, zeros = np.ones(group, x.dtype), np.zeros(group, x.dtype)
-    normal = op.g.op("InstanceNormalization", groups, ones, zeros, epsilon=epsilon).reshape_like(x)
-    y = normal * per_channel(scale, x, 1) + per_channel(bias, x, 1)
-    mean, variance = (moment.flatten() for moment in moments(groups, [2]))
+    y = normalize_groups(x, group, epsilon) * per_channel(scale, x, 1) + per_channel(bias, x, 1)
+    mean, variance = (moment.flatten() for moment in moments(_in_groups(x, group), [2]))
     return in_own_order(op, y), mean, _inverse_deviation(variance, epsilon)
+
+
+def normalize_groups(x: Value, count: int, epsilon: float) -> Value:
+    ones, zeros = np.ones(count, x.dtype), np.zeros(count, x.dtype)
+    return x.g.op("InstanceNormalization", _in_groups(x, count), ones, zeros, epsilon=epsilon).reshape_like(x)
+
+
+def _in_groups(x: Value, count: int) -> Value:
+    return x.reshape([x.dim(0), count, x.size(1) // count])
 
 
 @rule("LayerNorm")

@@ -36,7 +36,7 @@ def locally_connected(op: OpContext, x: Value, w: Value, b: Value | None = None,
     x = channels_first(op, x)
     x, window = resolve_padding(op, x, read_window(op, x))
     if window.legacy == LegacyPad.SAME:
-        raise op.error("its padding depends on the size of its input. Fix the sizes with --input.")
+        raise op.error("its padding depends on the size of its input. Fix the sizes with `inputs=`.")
     axes, columns = x.rank - 2, _columns(op, x, window)
     columns = columns if is_channels_last(op) else columns.move_axis(1, -1)
     # Each place has its own matrix, which multiplies the whole batch.

@@ -62,5 +62,5 @@ def pool(op: OpContext, x: Value, kind: str, count_pads: bool = False) -> Value:
         raise op.error("Caffe2 has no pooling with dilation. Remove that argument.")
     if any(pad >= kernel for pad, kernel in zip(window.pads, window.kernel * 2, strict=True)):
         # Rounding up with a stride beyond the kernel does this at some image sizes.
-        raise op.error("a window may lie outside its input, where Caffe2 is arbitrary. Fix the size with --input.")
+        raise op.error("a window may lie outside its input, where Caffe2 is arbitrary. Fix the size with `inputs=`.")
     return op.g.op(f"{kind}Pool", x, count_include_pad=int(count_pads) or None, **window.attributes)

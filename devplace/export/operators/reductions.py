@@ -21,7 +21,7 @@ def reduce_end(op: OpContext, x: Value, lengths: Value | None = None, *, num_red
     is_front = "Front" in op.type
     how = op.type.removeprefix("ReduceFront" if is_front else "ReduceBack")
     if not 0 <= num_reduce_dim <= x.rank or (lengths is not None and num_reduce_dim != 1):
-        raise op.error(f"num_reduce_dim={num_reduce_dim} does not fit its inputs. Correct the net, or check --input.")
+        raise op.error(f"num_reduce_dim={num_reduce_dim} does not fit its inputs. Correct the net, or check `inputs=`.")
     axes = range(num_reduce_dim) if is_front else range(x.rank - num_reduce_dim, x.rank)
     if lengths is None:
         return x.reduce(how, axes)

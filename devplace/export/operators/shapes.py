@@ -44,7 +44,7 @@ def reshape(op: OpContext, x: Value, new_shape: Value | None = None) -> Sequence
     else:
         y = g.op("Reshape", x, target)
     if None not in (x.spec.nbytes, y.spec.nbytes) and x.spec.nbytes != y.spec.nbytes:
-        raise op.error(f"{x.spec} cannot become {y.spec}. Check the size given with --input.")
+        raise op.error(f"{x.spec} cannot become {y.spec}. Check the size given with `inputs=`.")
     return y, g.op("Shape", x).cast(given.dtype)
 
 
@@ -66,7 +66,7 @@ def flatten_to_vector(op: OpContext, x: Value) -> Value:
 @rule("PrependDim")
 def split_first_axis(op: OpContext, x: Value, *, dim_size: int) -> Value:
     if isinstance(length := x.dim(0), int) and length % dim_size:
-        raise op.error(f"axis 0 of {x.spec} does not divide into {dim_size} parts. Check --input.")
+        raise op.error(f"axis 0 of {x.spec} does not divide into {dim_size} parts. Check `inputs=`.")
     return x.reshape([dim_size, length // dim_size, *x.dims[1:]])
 
 
@@ -87,6 +87,8 @@ def expand_dims(op: OpContext, x: Value, *, dims: Sequence[int]) -> Value:
 
 @rule("Transpose")
 def transpose(op: OpContext, x: Value, *, axes: Sequence[int] = ()) -> Value:
+    if axes and sorted(axes) != list(range(x.rank)):
+        raise op.error(f"its axes, {list(axes)}, are no order of those of {x.spec}. Check `inputs=`.")
     return x.transpose(*axes)
 
 
@@ -126,7 +128,7 @@ def split(op: OpContext, x: Value, sizes: Value | None = None, *, split: Sequenc
     count = op.output_count
     if sizes is None and not split:
         if isinstance(length := x.dim(axis), int) and length % count:
-            raise op.error(f"axis {axis} of {x.spec} does not divide into {count} parts. Check --input.")
+            raise op.error(f"axis {axis} of {x.spec} does not divide into {count} parts. Check `inputs=`.")
         parts = op.g.ops("Split", x, outputs=count, axis=axis, num_outputs=count)
     else:
         parts = op.g.ops("Split", x, list(split) if sizes is None else sizes.cast(np.int64), outputs=count, axis=axis)

@@ -16,7 +16,7 @@ def unpack_pixels(op: OpContext, pixels: Value, mean: Value, *, noise_std: float
     if noise_std:
         op.warn(f"its random noise (noise_std={noise_std:g}) is left out, so flat areas may get less texture.")
     if pixels.dtype != np.uint8:
-        raise op.error(f"its pixels are {pixels.spec}, but must be uint8. Give the type with --input.")
+        raise op.error(f"its pixels are {pixels.spec}, but must be uint8. Give the type with `inputs=`.")
     op.g.refine(pixels, [None, None, None, _COLOURS + 1])
     planes = pixels.slice(3, 0, _COLOURS).move_axis(3, 1).cast(np.float32)
     return planes - per_channel(mean, planes, 1)

@@ -110,6 +110,41 @@ def library_cell(draw, op_type):
     return case._replace(rtol=1e-3, atol=1e-4)
 
 
+def standard_cell(kind, layers):
+    """Caffe2's plain LSTM or GRU, and all its outputs but the memory of each step, for which ONNX has no LSTM."""
+
+    def generate(draw, op_type):
+        steps, batch, width, hidden = draw.ints(4, 1, 4)
+        is_lstm, lengths = kind is rnn_cell.LSTM, draw.pick("lengths", "lengths", None)
+        starts = {f"start{i}": draw.floats([1, batch, hidden][draw.int(0, 2) :]) for i in range(layers * (1 + is_lstm))}
+        model = model_helper.ModelHelper(name="rnn")
+        x = model.net.ReversePackedSegs(["x", lengths], "reversed") if lengths and draw.flag() else "x"
+        options = {"forget_bias": draw.pick(0.0, 1.0)} if is_lstm else {"linear_before_reset": draw.flag()}
+        sizes = width, [hidden] * layers
+        kind(
+            model, x, lengths, list(starts), *sizes, scope="rnn", forward_only=True, drop_states=draw.flag(), **options
+        )
+        network = model.net.Proto().op[-1]
+        if draw.int(0, 3) == 0:
+            # The gates' input is no longer the result of an FC.
+            model.net.Proto().op.insert(len(model.net.Proto().op) - 1, operator("Tanh", *[network.input[0]] * 2))
+        outputs = [blob for place, blob in enumerate(network.output[:-1]) if not (is_lstm and place % 4 == 2)]
+        if draw.int(0, 3) == 0:
+            # All steps and the last one share their storage.
+            model.net.Relu(*[draw.pick(*outputs[:2])] * 2)
+        inputs = {"x": draw.floats([steps, batch, width]), **starts}
+        inputs.update({"lengths": draw.integers([batch], 0, steps)} if lengths else {})
+        return case_of(model, draw, inputs, outputs)
+
+    generate.__name__ = f"standard_{'lstm' if kind is rnn_cell.LSTM else 'gru'}_{layers}"
+    cases("RecurrentNetwork")(generate)
+
+
+for cell_kind in (rnn_cell.LSTM, gru_cell.GRU):
+    for layer_count in (1, 2):
+        standard_cell(cell_kind, layer_count)
+
+
 @cases("RecurrentNetwork")
 def custom_step(draw, op_type):
     """A step net of our own, which looks back over a window of its state."""

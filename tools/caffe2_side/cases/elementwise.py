@@ -241,25 +241,6 @@ def byte_weights(draw, op_type):
     return single(op_type, [x.ravel()], shape=x.shape, min=draw.maybe(-0.4), max=draw.maybe(1.3))
 
 
-@cases("ATen")
-def pytorch_where(draw, op_type):
-    shape, dtype = draw.shape(), draw.number_type()
-    inputs = [draw.array(shape, bool), draw.array(shape[draw.flag() :], dtype), draw.array(shape, dtype)]
-    return single(op_type, inputs, operator="where")
-
-
-@cases("ATen")
-def pytorch_nonzero(draw, op_type):
-    return single(op_type, [draw.array(draw.shape(), draw.any_type()).clip(0, 1)], operator="nonzero")
-
-
-@cases("ATen")
-def pytorch_layer_norm(draw, op_type):
-    shape = draw.ints(draw.int(1, 2), 2, 4)
-    inputs = [draw.floats([*draw.shape(1, 2), *shape]), draw.floats(shape), draw.floats(shape)]
-    return single(op_type, inputs, operator="layer_norm", normalized_shape=shape, eps=0.01, cudnn_enable=1)
-
-
 @cases("Add", "LT")
 def axis_without_broadcast(draw, op_type):
     size = draw.int(2, 4)

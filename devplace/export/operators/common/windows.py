@@ -68,7 +68,7 @@ def read_window(op: OpContext, x: Value) -> Window:
     if not kernel:
         raise op.error("it has no kernel size. Add the argument 'kernel'.")
     if {len(kernel), len(window.strides), len(window.dilations), len(window.pads) / 2} != {axes}:
-        raise op.error(f"its kernel, strides, dilations or pads do not match its input, {x.spec}. Check --input.")
+        raise op.error(f"its kernel, strides, dilations or pads do not match its input, {x.spec}. Check `inputs=`.")
     if min(kernel + window.strides + window.dilations) < 1 or min(window.pads) < 0:
         raise op.error("its kernel, strides and dilations must be positive, and its pads not negative. Correct it.")
     return window
@@ -87,7 +87,7 @@ def resolve_padding(op: OpContext, x: Value, window: Window) -> tuple[Value, Win
     for axis, size in enumerate(x.shape[2:]):
         reach = window.dilations[axis] * (window.kernel[axis] - 1) + 1
         if isinstance(size, int) and size + sum(window.pads[axis :: len(window.kernel)]) < reach:
-            raise op.error(f"its input, {x.spec}, is smaller than its kernel. Give a larger size with --input.")
+            raise op.error(f"its input, {x.spec}, is smaller than its kernel. Give a larger size with `inputs=`.")
     return x, window
 
 

@@ -38,7 +38,7 @@ def image_indices(rois: Value, box_size: int) -> Value:
 def check_columns(op: OpContext, rois: Value, *allowed: int) -> None:
     if rois.rank != 2 or (isinstance(rois.shape[1], int) and rois.shape[1] not in allowed):
         columns = " or ".join(map(str, allowed))
-        raise op.error(f"its boxes are {rois.spec}, but must be a matrix of {columns} columns. Check --input.")
+        raise op.error(f"its boxes are {rois.spec}, but must be a matrix of {columns} columns. Check `inputs=`.")
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def select_detections(
     class_count = scores.dim(1)
     needed = 1 if cls_agnostic_bbox_reg else class_count - (not input_boxes_include_bg_cls)
     if isinstance(needed, int) and isinstance(boxes.shape[1], int) and boxes.shape[1] != needed:
-        raise op.error(f"its scores need {needed} boxes in a row, but there are {boxes.shape[1]}. Check --input.")
+        raise op.error(f"its scores need {needed} boxes in a row, but there are {boxes.shape[1]}. Check `inputs=`.")
     # The background is the first class, or where the boxes lack it, the last.
     scores = (scores.slice(1, 1) if input_boxes_include_bg_cls else scores.slice(1, 0, -1)).transpose()
     boxes = boxes.slice(1, 1) if input_boxes_include_bg_cls and not cls_agnostic_bbox_reg else boxes
@@ -115,7 +115,7 @@ def _by_class(op: OpContext, boxes: Value, box_size: int) -> Value:
     """Rows of boxes, as rows by classes by one box."""
     width = boxes.size(1)
     if isinstance(width, int) and width % box_size:
-        raise op.error(f"{boxes.spec} is not rows of boxes of {box_size} numbers. Check --input, and 'rotated'.")
+        raise op.error(f"{boxes.spec} is not rows of boxes of {box_size} numbers. Check `inputs=`, and 'rotated'.")
     return boxes.reshape([boxes.dim(0), width // box_size, box_size])
 
 

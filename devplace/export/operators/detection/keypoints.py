@@ -16,7 +16,7 @@ def peaks(op: OpContext, heatmaps: Value, boxes: Value, *, should_output_softmax
     """For each box, the rows x, y, score and probability. The peak is that of a quadratic around the highest cell."""
     g, (count, keypoints, height, width) = op.g, heatmaps.dims
     if isinstance(height, int) and isinstance(width, int) and (height != width or width < 2):
-        raise op.error(f"its heat maps, {heatmaps.spec}, must be square and at least 2x2. Check --input.")
+        raise op.error(f"its heat maps, {heatmaps.spec}, must be square and at least 2x2. Check `inputs=`.")
     cells = heatmaps.reshape([count, keypoints, height * width])
     best = g.op("ArgMax", cells, axis=2, keepdims=1)
     row, column, last = best // width, best % width, width - 1

@@ -43,7 +43,7 @@ def upsample_nearest(op: OpContext, x: Value, *, scale: int = 2) -> Value:
 def narrow_as(op: OpContext, x: Value, like: Value) -> Value:
     for axis in (-2, -1):
         if isinstance(own := x.dim(axis), int) and isinstance(size := like.dim(axis), int) and own < size:
-            raise op.error(f"{x.spec} is smaller than {like.spec}, which it is to be cut to. Check --input.")
+            raise op.error(f"{x.spec} is smaller than {like.spec}, which it is to be cut to. Check `inputs=`.")
     return op.g.refine(x.slice(2, 0, like.dim(-2)).slice(3, 0, like.dim(-1)), [None, None, *like.shape[-2:]])
 
 

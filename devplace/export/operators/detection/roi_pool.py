@@ -38,7 +38,7 @@ def position_sensitive_pool(
     check_columns(op, rois, UPRIGHT + 1)
     bins = group_size * group_size
     if isinstance(x.shape[1], int) and x.shape[1] < output_dim * bins:
-        raise op.error(f"it needs {output_dim * bins} channels, but its input is {x.spec}. Check --input.")
+        raise op.error(f"it needs {output_dim * bins} channels, but its input is {x.spec}. Check `inputs=`.")
     x1, y1, x2, y2 = ((_rounded(rois.gather([c], 1)) + int(c > 2)) * spatial_scale for c in range(1, 5))
     top, bottom = (edge.unsqueeze(2) for edge in _edges(y1, y2, group_size, height))
     left, right = (edge.unsqueeze(1) for edge in _edges(x1, x2, group_size, width))

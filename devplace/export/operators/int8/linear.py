@@ -105,7 +105,7 @@ def _channel_runs(op: OpContext, reach: Array) -> list[tuple[int, int]]:
     while start < reach.shape[1]:
         length = int(np.sum(reach[:, start:].cumsum(1).max((0, 2)) < _EXACT_IN_FLOAT32))
         if not length:
-            raise op.error("its kernel is too large for exact sums. Use --int8 qdq.")
+            raise op.error("its kernel is too large for exact sums. Use `int8='qdq'`.")
         runs.append((start, start + length))
         start += length
     return runs

@@ -36,7 +36,7 @@ def max_pool(op: OpContext, x: Quantized) -> Quantized:
     else:
         _, window = resolve_padding(op, planes, read_window(op, planes))
         if any(pad >= kernel for pad, kernel in zip(window.pads, window.kernel * 2, strict=True)):
-            raise op.error("a window may lie wholly outside its input. Fix the image size with --input, or pad less.")
+            raise op.error("a window may lie wholly outside its input. Fix the image size with `inputs=`, or pad less.")
         y = pool(op, planes, "Max")
     return rearranged(op, x, at_least(y, x.zero_point if op.type.endswith("Relu") else 0).move_axis(1, -1))
 
@@ -52,7 +52,7 @@ def average_pool(op: OpContext, x: Quantized) -> Quantized:
     else:
         size = math.prod(read_window(op, x.integers).kernel)
         if size > _LARGEST_EXACT_WINDOW:
-            raise op.error("its kernel is too large for exact sums. Use global_pooling, or --int8 qdq.")
+            raise op.error("its kernel is too large for exact sums. Use global_pooling, or `int8='qdq'`.")
         sums = g.op("Round", pool(op, centred(x), "Average", count_pads=True) * size).cast(np.float64)
     factor = x.scale / (g.scalar(size, np.float32) * target.scale)
     return target.holding(round_once(sums * factor.cast(np.float64), target).move_axis(1, -1))

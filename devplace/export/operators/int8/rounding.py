@@ -29,7 +29,7 @@ def requantize(op: OpContext, sums: Value, x: Quantized, w: Quantized, target: T
     """The result of a convolution or a matrix product, from its float64 sums of products of integers."""
     factor = float(np.float32(x.scale) * np.float32(w.scale) / np.float32(target.scale))
     if not 0 < factor < 1:
-        raise op.error("Caffe2 needs its Y_scale to exceed the product of its inputs' scales. Use --int8 qdq.")
+        raise op.error("Caffe2 needs its Y_scale to exceed the product of its inputs' scales. Use `int8='qdq'`.")
     last_bit = 2.0 ** math.frexp(factor)[1]
     return round_twice(sums * factor, op.g.constant(last_bit, np.float64), target)
 

@@ -15,7 +15,7 @@ from devplace.graph import Value
 
 HIGHEST = 255
 
-_DRIFT = "the qdq form rounds differently from Caffe2, so Int8 values may drift. Leave --int8 out for exact ones."
+_DRIFT = "the qdq form rounds differently from Caffe2, so Int8 values may drift. Leave `int8=` out for exact ones."
 
 
 class Target(NamedTuple):

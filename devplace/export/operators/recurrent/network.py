@@ -1,6 +1,7 @@
-"""RecurrentNetwork: any step net, run as a Loop over the first axis of its first input."""
+"""RecurrentNetwork: a step net that runs over the first axis of the first input. Any but the standard ones loop."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,8 +10,11 @@ import numpy as np
 from devplace.export.context import Blob, OpContext, Workspace
 from devplace.export.converter import read_blob
 from devplace.export.operators.control import required_net
+from devplace.export.operators.recurrent.patterns import NotStandardError, Step
+from devplace.export.operators.recurrent.standard import Layers
 from devplace.export.rules import rule
 from devplace.graph import Size, Value, loop
+from devplace.net import Net
 from devplace.net.roles.training_nets import RECURRENT_BACKWARD_ARGUMENTS
 from devplace.net.versions import net_effects
 
@@ -53,6 +57,10 @@ def recurrent_network(
     writers = _writing_links(op, links, lengths, step.writes)
     if shared := [blob for blob in step.reads if blob in step.writes and blob not in (link.internal for link in links)]:
         raise op.error(f"its step net changes {shared[0]!r}, which lives outside it. Make that a recurrent state.")
+    aliases = list(zip(op.args("alias_src", str), op.args("alias_dst", str), op.args("alias_offset", int), strict=True))
+    with contextlib.suppress(NotStandardError):
+        layers = _standard_layers(op, step_net, links, initial, timestep)
+        return _aliased(op, aliases, initial, layers.all_steps, layers.last_step)
 
     def one_step(index: Value, recent: list[Value]) -> tuple[None, list[Value], list[Value]]:
         now, history = index.unsqueeze(0), dict(zip(initial, recent, strict=True))
@@ -70,15 +78,45 @@ def recurrent_network(
     last, stacked = (
         dict(zip(initial, part, strict=True)) for part in (results[: len(initial)], results[len(initial) :])
     )
-    aliases = zip(op.args("alias_src", str), op.args("alias_dst", str), op.args("alias_offset", int), strict=True)
+    return _aliased(op, aliases, initial, stacked.__getitem__, last.__getitem__)
+
+
+def _standard_layers(
+    op: OpContext, step_net: Net, links: Sequence[_Link], initial: Mapping[str, Value], timestep: str
+) -> Layers:
+    steps = _tensor(op, op.workspace, op.source.inputs[0]).dim(0)
+    if any(link.window != 1 or link.offset not in (0, link.external in initial) for link in links) or any(
+        rows.shape[0] != 1 for rows in initial.values()
+    ):
+        raise NotStandardError
+    previous, following = (
+        {link.internal: link.external for link in links if link.external in initial and link.offset == offset}
+        for offset in (0, 1)
+    )
+    sequences = {
+        link.internal: _tensor(op, op.workspace, link.external) for link in links if link.external not in initial
+    }
+    sequences = {name: x if x.dim(0) == steps else x.slice(0, 0, steps) for name, x in sequences.items()}
+    step = Step(step_net, previous, following, {timestep, *(link.internal for link in links)})
+    return Layers(op, step, timestep, sequences, initial, lambda name: _tensor(op, op.workspace, name))
+
+
+def _aliased(
+    op: OpContext,
+    aliases: Sequence[tuple[str, str, int]],
+    initial: Mapping[str, Value],
+    all_steps: Callable[[str], Value],
+    last_steps: Callable[[str], Value],
+) -> Workspace:
+    """The outputs that are wanted. Each is the rows of a state from some offset on."""
     written = {}
-    for source, target, offset in aliases:
+    for source, target, offset in (alias for alias in aliases if alias[1] in op.wanted):
         if source not in initial:
             written[target] = _tensor(op, op.workspace, source).slice(0, offset)
-        elif offset in (lengths[source], -lengths[source]):
-            written[target] = (stacked if offset > 0 else last)[source]
+        elif abs(offset) == initial[source].shape[0]:
+            written[target] = all_steps(source) if offset > 0 else last_steps(source)
         else:
-            written[target] = g.concat([initial[source], stacked[source]]).slice(0, offset)
+            written[target] = op.g.concat([initial[source], all_steps(source)]).slice(0, offset)
     return written
 
 
