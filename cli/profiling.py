@@ -24,25 +24,13 @@ _TABLE_ROWS = 12
 
 @contextlib.contextmanager
 def profiled(path: Path | None, communicator: "Communicator") -> Iterator[list[dict[str, Any]]]:
-    """Record the block on every rank. Rank 0 then writes `path`, and fills the list with totals for `say_totals`."""
-    totals: list[dict[str, Any]] = []
-    if path is None:
-        yield totals
-        return
-    from devplace import tracing
-    from devplace.files import atomic_write, scratch_beside
+    """The library's `profiled`, with the totals as `say_totals` and JSON take them."""
+    from devplace import distributed
 
-    if communicator.rank == 0:
-        scratch_beside(path).close()  # A place that cannot be written fails now, and not after hours of work.
-    with tracing.record(communicator.rank) as trace:
-        yield totals
-    others = communicator.allgather(trace.events if communicator.rank else [])
-    if communicator.rank == 0:
-        for events in others:
-            trace.merge(events)
-        with atomic_write(path) as file:
-            file.write(trace.to_json())
-        totals += [total._asdict() for total in trace.totals()]
+    rows: list[dict[str, Any]] = []
+    with distributed.profiled(path, communicator) as totals:
+        yield rows
+    rows += [total._asdict() for total in totals]
 
 
 def say_totals(totals: Sequence[dict[str, Any]]) -> None:

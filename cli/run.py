@@ -1,10 +1,9 @@
 """`devplace run`."""
 
-import contextlib
-import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,28 +13,15 @@ from devplace.errors import UsageError
 
 from . import data_options, options
 from .console import can_draw, note, say, say_json, say_table
-from .profiling import ProfileOption, profiled, say_totals
+from .profiling import ProfileOption, say_totals
 
 if TYPE_CHECKING:
-    from devplace.data import ImageOptions
-    from devplace.tensors import Array
+    from devplace.runtime import Prediction
 
 _PREVIEW_VALUES = 5
-_PROGRESS_SECONDS = 10
 
-
-@dataclass(frozen=True)
-class _RunJob:
-    net: Path
-    data: Path | None
-    out: Path | None
-    device: str
-    batch_size: int | None
-    threads: int | None
-    images: "ImageOptions"
-    top: int
-    profile: Path | None
-    executor: Mapping[str, Any]
+_speed = partial(typer.Option, rich_help_panel="Devices and speed")
+_found = partial(typer.Option, rich_help_panel="Classes and detections")
 
 
 def command(
@@ -51,144 +37,133 @@ def command(
     int8: options.Int8Option = "exact",
     rules: options.RulesOption = None,
     device: Annotated[
-        str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda:N or webgpu; cuda gives each rank its own GPU.")
+        str, _speed("--device", metavar="DEVICE", help="cpu, cuda:N or webgpu; cuda gives each rank its own GPU.")
     ] = "cpu",
     fallback: options.FallbackOption = None,
-    batch_size: Annotated[int | None, typer.Option("--batch-size", metavar="N", min=1, help="Samples a call.")] = None,
-    threads: Annotated[int | None, typer.Option("--threads", metavar="N", min=1, help="Threads a rank.")] = None,
-    ranks: Annotated[int | None, typer.Option("--ranks", metavar="N", help="Share the data among N processes.")] = None,
+    batch_size: Annotated[int | None, _speed("--batch-size", metavar="N", min=1, help="Samples a call.")] = None,
+    threads: Annotated[int | None, _speed("--threads", metavar="N", min=1, help="Threads a rank.")] = None,
+    ranks: Annotated[int | None, _speed("--ranks", metavar="N", help="Share the data among N processes.")] = None,
     image_size: data_options.ImageSizeOption = None,
     image_resize: data_options.ImageResizeOption = None,
     channel_order: data_options.ChannelOrderOption = None,
     mean: data_options.MeanOption = None,
     scale: data_options.ScaleOption = None,
-    top: Annotated[int, typer.Option("--top", metavar="K", min=1, help="How many classes to show for an image.")] = 5,
+    top: Annotated[int, _found("--top", metavar="K", min=1, help="How many classes to show for an image.")] = 5,
     classes: Annotated[
-        Path | None, typer.Option("--classes", metavar="FILE", help="The names of the classes, one to a line.")
+        Path | None, _found("--classes", metavar="FILE", help="The names of the classes, one to a line; or coco.")
     ] = None,
-    no_cache: Annotated[bool, typer.Option("--no-cache", help="Neither read nor write the disk cache.")] = False,
+    no_cache: Annotated[bool, _speed("--no-cache", help="Neither read nor write the disk cache.")] = False,
     profile: ProfileOption = None,
     json: options.JsonOption = False,
+    background: data_options.BackgroundOption = None,
+    draw: Annotated[
+        Path | None,
+        _found("--draw", metavar="PICTURE", help="Draw what a detector finds. For a folder of photos, give a folder."),
+    ] = None,
+    threshold: Annotated[
+        float, _found("--threshold", metavar="SCORE", min=0, max=1, help="Show and draw objects from this score up.")
+    ] = 0.5,
+    roles: Annotated[
+        list[str] | None,
+        _found("--role", metavar="ROLE=OUTPUT", help="What a detector's output holds, such as boxes=dets. Repeatable."),
+    ] = None,
 ) -> None:
-    """Run a net or an ONNX model on a dataset, in batches, and report where its operators ran.
+    """Run a net or an ONNX model on a dataset or a photo, and report where its operators ran.
 
     \b
     Examples:
       devplace run sample_nets/digits --data sample_nets/digits/test.npz -o results.npz
+      devplace run trained/ --data cat.jpg
       devplace run squeezenet/ --data cat.jpg --image-size 227 --mean 128 --classes names.txt
+      devplace run mask_rcnn/ --data street.jpg --classes coco --draw found.jpg
       devplace run model.onnx --data images/ -o results.npz --device cuda:0 --fallback TopK --profile trace.json
       mpiexec -n 4 devplace run model.onnx --data arrays/ -o results.npz --device cuda
     """
-    from devplace.distributed import spawn
-    from devplace.distributed.launchers import must_launch
-    from devplace.files import read_text
-    from devplace.net.loading import model_files
-    from devplace.runtime.sources import find_onnx_file
+    from devplace.runtime import predict
 
-    models = model_files(find_onnx_file(net) or net, init)
-    options.refuse_overwriting([out, profile], [*models, data, classes, *(rules or ())])
-    if out and profile and out.resolve() == profile.resolve():
-        raise UsageError(f"-o and --profile both name {out}. Give two files.")
-    names = [line.strip() for line in read_text(classes).splitlines()] if classes else []
-    model = {"init": init, "inputs": options.parse_inputs(inputs), "outputs": outputs, "int8": int8}
-    images = data_options.image_options(image_size, channel_order, mean, scale, image_resize)
-    executor = {**model, "rules": rules or (), "fallback": fallback or (), "disk_cache": not no_cache}
-    job = _RunJob(net, data, out, device, batch_size, threads, images, top, profile, executor)
-    report = spawn(ranks or 1, perform, job) if must_launch(ranks) else perform(job)
-    if report is not None:
-        for guess in report["top"]:
-            guess["name"] = names[guess["class"]] if guess["class"] < len(names) else None
+    prediction = predict(
+        net,
+        data,
+        out,
+        keep=False,
+        device=device,
+        batch_size=batch_size,
+        images=data_options.image_options(image_size, channel_order, mean, scale, image_resize, background),
+        classes=classes,
+        top=top,
+        draw=draw,
+        threshold=threshold,
+        roles=_parse_roles(roles or ()),
+        ranks=ranks,
+        profile=profile,
+        progress=_with_bar,
+        init=init,
+        inputs=options.parse_inputs(inputs),
+        outputs=outputs,
+        int8=int8,
+        rules=rules or (),
+        fallback=fallback or (),
+        threads=threads,
+        disk_cache=not no_cache,
+    )
+    if prediction is not None:
+        report = _report(prediction, out, draw, threshold)
         say_json(report) if json else _say_report(report)
+        if prediction.roles and not (image_resize or image_size):
+            note("A detector does best at the size that it was trained on. Give that with --image-resize.")
 
 
-def perform(job: _RunJob) -> dict[str, Any] | None:
-    """One rank's part. Rank 0 gives the report."""
-    from devplace.distributed import connect
-    from devplace.runtime import Executor
-    from devplace.runtime.feeds import open_feed
-    from devplace.runtime.ort.providers import device_for_rank
-    from devplace.runtime.results import Results
-    from devplace.runtime.streaming import run_feed
+def _parse_roles(texts: Iterable[str]) -> dict[str, str]:
+    roles: dict[str, str] = {}
+    for role, _, output in (text.partition("=") for text in texts):
+        if not output or roles.setdefault(role, output) != output:
+            raise UsageError(f"--role needs one output for {role!r}. Write ROLE=OUTPUT, such as boxes=bbox_nms.")
+    return roles
 
-    communicator = connect()
-    is_root, is_alone = communicator.rank == 0, communicator.local_size == 1
-    threads = job.threads or (None if is_alone else communicator.threads)
-    with (
-        communicator.guard(),
-        profiled(job.profile, communicator) as totals,
-        Results(job.out if is_root else None) as results,
-    ):
-        device = device_for_rank(job.device, communicator.local_rank)
-        with Executor(job.net, device, threads=threads, spin=is_alone, **job.executor) as executor:
-            feed = open_feed(executor.variants, job.data, job.batch_size, job.images)
-            if feed.remark and is_root:
-                note(feed.remark)
-            first: Mapping[str, Array] = {}
-            start = time.perf_counter()
-            with _progress(feed.samples, is_shown=is_root and feed.calls > 1) as advance:
-                for rows, outputs in run_feed(executor, feed, communicator):
-                    results.add(len(rows), outputs)
-                    first = first or outputs
-                    advance(rows.stop)
-            seconds, assignment = time.perf_counter() - start, executor.assignment
-    if not is_root:
-        return None
-    previews = {name: array.reshape(-1)[:_PREVIEW_VALUES].tolist() for name, array in first.items()}
+
+def _with_bar(calls: Iterable[Any], total: int) -> Iterator[Any]:
+    if not can_draw():
+        yield from calls
+        return
+    from rich.console import Console
+    from rich.progress import track
+
+    yield from track(calls, "running", total, console=Console(stderr=True, force_terminal=True), transient=True)
+
+
+def _report(prediction: "Prediction", out: Path | None, draw: Path | None, threshold: float) -> dict[str, Any]:
+    previews = {name: array.reshape(-1)[:_PREVIEW_VALUES].tolist() for name, array in prediction.first.items()}
     return {
-        "samples": feed.samples,
-        "calls": feed.calls,
-        "ranks": communicator.size,
-        "seconds": seconds,
-        "file": job.out,
+        "samples": prediction.samples,
+        "calls": prediction.calls,
+        "ranks": prediction.ranks,
+        "seconds": prediction.seconds,
+        "file": out,
+        "drawn": draw,
         "outputs": {
             name: {"dtype": spec.dtype.name, "shape": spec.shape, "first": list(map(_shown, previews.get(name, [])))}
-            for name, spec in results.specs.items()
+            for name, spec in prediction.specs.items()
         },
-        "top": _top_classes(first, job.top) if feed.samples == 1 and not feed.is_arrays else [],
-        "placement": assignment.to_json(),
-        "profile": totals,
+        "images": None if prediction.images is None else asdict(prediction.images),
+        "top": [{"output": x.output, "class": x.number, "score": x.score, "name": x.name} for x in prediction.top],
+        "detections": None if prediction.detections is None else prediction.detections.to_json(threshold),
+        "threshold": threshold,
+        "roles": prediction.roles,
+        "placement": prediction.assignment.to_json(),
+        "profile": [total._asdict() for total in prediction.profile],
     }
-
-
-@contextlib.contextmanager
-def _progress(total: int, is_shown: bool) -> Iterator[Callable[[int], object]]:
-    if is_shown and can_draw():
-        from rich.console import Console
-        from rich.progress import MofNCompleteColumn, Progress
-
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True, force_terminal=True), transient=True) as bar:
-            task = bar.add_task("running", total=total)
-            yield lambda done: bar.update(task, completed=done)
-        return
-    last = time.monotonic()
-
-    def log(done: int) -> None:
-        nonlocal last
-        if is_shown and time.monotonic() - last > _PROGRESS_SECONDS:
-            last = time.monotonic()
-            note(f"{done:,} of {total:,} samples")
-
-    yield log
 
 
 def _shown(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _top_classes(outputs: Mapping[str, "Array"], count: int) -> list[dict[str, Any]]:
-    for name, array in outputs.items():
-        if array.dtype.kind == "f" and array.ndim > 1 and array.size == array.shape[1] > 1:
-            scores = array.reshape(-1)
-            best = (-scores).argsort(kind="stable")[:count]
-            return [{"output": name, "class": int(index), "score": float(scores[index])} for index in best]
-    return []
-
-
 def _say_report(report: Mapping[str, Any]) -> None:
-    if report["top"]:
+    if report["detections"] is not None:
+        _say_detections(report["detections"], report["threshold"])
+    elif report["top"]:
         guesses = ((guess["class"], _shown(guess["score"]), guess["name"] or "") for guess in report["top"])
-        say_table(("CLASS", "SCORE", "NAME" if report["top"][0]["name"] else ""), guesses)
+        say_table(("CLASS", "SCORE", "NAME" if any(guess["name"] for guess in report["top"]) else ""), guesses)
     else:
         rows = (
             (name, f"{output['dtype']}{list(output['shape'])}", " ".join(output["first"]))
@@ -198,9 +173,28 @@ def _say_report(report: Mapping[str, Any]) -> None:
     if report["placement"]["device"] != "cpu":
         _say_placement(report["placement"])
     say_totals(report["profile"])
+    if images := report["images"]:
+        mean, scale = (",".join(map(_shown, images[key])) for key in ("mean", "scale"))
+        resized = f", shorter side {images['resize']}" if images["resize"] else ""
+        size = "x".join(map(str, images["size"]))
+        note(f"Image input: {size}{resized}, {images['channel_order']}, mean {mean}, scale {scale}.")
+    if report["roles"]:
+        note(f"Outputs: {', '.join(f'{role}={output}' for role, output in report['roles'].items())}.")
     calls = f"{report['calls']:,} call{'s' * (report['calls'] != 1)}"
-    written = f"Wrote {report['file']}." if report["file"] else "Pass -o FILE.npz to keep the results."
+    files = " and ".join(str(report[key]) for key in ("file", "drawn") if report[key])
+    written = f"Wrote {files}." if files else "Pass -o FILE.npz to keep the results."
     note(f"Ran {calls} on {report['placement']['device']} in {report['seconds']:.2f} s. {written}")
+
+
+def _say_detections(objects: list[dict[str, Any]], threshold: float) -> None:
+    if not objects:
+        note(f"No object has a score of {threshold:g} or more. Check the image options, or lower --threshold.")
+        return
+    sides = (
+        ("LEFT", "TOP", "RIGHT", "BOTTOM") if len(objects[0]["box"]) == 4 else ("X", "Y", "WIDTH", "HEIGHT", "ANGLE")
+    )
+    rows = ((x["class"], f"{x['score']:.3f}", *(f"{side:.0f}" for side in x["box"]), x["name"]) for x in objects)
+    say_table(("CLASS", "SCORE", *sides, "NAME"), rows)
 
 
 def _say_placement(placement: Mapping[str, Any]) -> None:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from devplace.export import to_onnx
     from devplace.net import Model, Net, Op, load
     from devplace.placement import place
-    from devplace.runtime import Executor, batched
+    from devplace.runtime import Executor, batched, predict
     from devplace.training import Trainer
 
 __version__ = "0.1.0"
@@ -32,6 +32,7 @@ __all__ = [
     "device_scope",
     "load",
     "place",
+    "predict",
     "stream",
     "to_onnx",
 ]
@@ -44,7 +45,7 @@ _NAMES_BY_PACKAGE = {
     "export": ("to_onnx",),
     "net": ("Model", "Net", "Op", "load"),
     "placement": ("place",),
-    "runtime": ("Executor", "batched"),
+    "runtime": ("Executor", "batched", "predict"),
     "training": ("Trainer",),
 }
 

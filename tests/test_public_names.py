@@ -13,8 +13,8 @@ PINNED = Path(__file__).with_name("public_names.txt")
 PACKAGES = """autodiff data devices distributed editing errors export graph net placement runtime tensors tracing
     training""".split()
 # Users receive these and do not construct them.
-HANDED_OUT = """Assignment Communicator Dataset DeviceTensor Difference Evaluation Event Explanation Export
-    KernelTable Node OpContext Part Progress Result Signature Step Total Value""".split()
+HANDED_OUT = """Assignment Communicator Dataset Detections DeviceTensor Difference Evaluation Event Explanation Export
+    KernelTable Node OpContext Part Prediction Progress Result Signature Step Total Value""".split()
 
 
 def parameters_of(thing):

@@ -51,11 +51,15 @@ def _leads_back(folder: Path) -> bool:
     return folder.is_symlink() and any(above.resolve().is_relative_to(folder.resolve()) for above in folder.parents)
 
 
-def list_images(folder: Path, entries: list[Path]) -> tuple[list[Path], list[int] | None, list[str]]:
+def list_images(
+    folder: Path, entries: list[Path], *, as_classes: bool = True
+) -> tuple[list[Path], list[int] | None, list[str]]:
     """The images among a folder's entries, their labels if they lie in a folder for each class, and the classes."""
     top = [path for path in entries if not path.is_dir()]
     below = {path.name: files_under(path, ("",)) for path in entries if path.is_dir()}
     loose, by_class = _images(top), {name: _images(files) for name, files in below.items()}
+    if not as_classes:
+        loose, by_class = [*loose, *(file for files in by_class.values() for file in files)], {}
     has_classes = any(by_class.values())
     if loose and has_classes:
         raise DataError(f"{folder} has a folder for each class, but {loose[0].name} is in none. Move it into one.")

@@ -144,7 +144,8 @@ class ImageTransform:
             resize=None if options.resize is None else int(options.resize),
             layout="NHWC" if self._channels_last else "NCHW",
         )
-        self.spec = TensorSpec(np.dtype(np.float32), (*size, count) if self._channels_last else (count, *size))
+        self.sample_shape = (*size, count) if self._channels_last else (count, *size)
+        self.spec = TensorSpec(np.dtype(np.float32), self.sample_shape)
 
     def write(self, image: "Image", out: Array) -> None:
         """Put one image into a sample's place."""

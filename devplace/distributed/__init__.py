@@ -3,6 +3,7 @@
 from devplace.distributed.communicator import Communicator
 from devplace.distributed.launch import launch, spawn
 from devplace.distributed.launchers import connect
+from devplace.distributed.profiling import profiled
 from devplace.distributed.signals import StopSignals
 from devplace.distributed.strategies import STRATEGIES, create_strategy
 from devplace.distributed.strategies.replicas import ReplicaStrategy
@@ -26,5 +27,6 @@ __all__ = [
     "connect",
     "create_strategy",
     "launch",
+    "profiled",
     "spawn",
 ]

@@ -13,6 +13,9 @@ LAYER_ANNOTATION = "layer_ann"
 """ONNX Runtime's own key. It is `cpu` on the nodes that must stay off the accelerator."""
 PIN_KEYS = (DEVICE, LAYER_ANNOTATION)
 
+DETECTOR = "devplace.detector"
+"""On a model: JSON with the number of object `classes` that it detects, and the number of the `first_class`."""
+
 STOP_GRADIENT = "devplace.stop_gradient"
 """Set to `1` on an Identity that gradients do not pass. Clean-up keeps such a node."""
 GLOBAL_SUM = "devplace.global_sum"

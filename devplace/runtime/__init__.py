@@ -7,11 +7,27 @@ if TYPE_CHECKING:
     from devplace.runtime.batching import Batcher, batched
     from devplace.runtime.cache.disk import DiskCache
     from devplace.runtime.cache.memory import SHARED_CACHE, ExecutorCache
+    from devplace.runtime.detection.detections import Detections
+    from devplace.runtime.detection.detector import Detector
     from devplace.runtime.executor import Executor
     from devplace.runtime.ort import DeviceTensor
     from devplace.runtime.ort.plan import Assignment
+    from devplace.runtime.prediction import Prediction, predict
 
-__all__ = ["SHARED_CACHE", "Assignment", "Batcher", "DeviceTensor", "DiskCache", "Executor", "ExecutorCache", "batched"]
+__all__ = [
+    "SHARED_CACHE",
+    "Assignment",
+    "Batcher",
+    "Detections",
+    "Detector",
+    "DeviceTensor",
+    "DiskCache",
+    "Executor",
+    "ExecutorCache",
+    "Prediction",
+    "batched",
+    "predict",
+]
 
 # Resolved on first use, because training needs only `ort`.
 _MODULES = {
@@ -23,6 +39,10 @@ _MODULES = {
     "Executor": "executor",
     "ExecutorCache": "cache.memory",
     "batched": "batching",
+    "Detections": "detection.detections",
+    "Detector": "detection.detector",
+    "Prediction": "prediction",
+    "predict": "prediction",
 }
 
 if not TYPE_CHECKING:

@@ -28,6 +28,8 @@ class Facts(NamedTuple):
     readable: Sequence[str]
     weights: Sequence[str]
     warnings: Sequence[str]
+    metadata: Mapping[str, str]
+    """Our own entries among the model's."""
 
 
 @dataclass(slots=True)

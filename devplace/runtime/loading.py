@@ -58,7 +58,7 @@ class ModelLoader:
                 return self._from_disk(disk_key, settings) or self._build(disk_key, conversion, settings)
             except UnknownInputs as error:
                 if self._disk and self._is_unchanged():  # Finding that out again would import onnx.
-                    self._disk.note(disk_key, json.dumps([error.problems, error.readable]))
+                    self._disk.note(disk_key, json.dumps([error.problems, error.readable, error.fed]))
                 raise
 
         # The caller may destroy a CUDA stream, so a session that launches on one must not outlive the executor.
@@ -152,4 +152,5 @@ def _facts(converted: Converted, plan: ModelPlan, messages: list[str]) -> Facts:
     model = converted.model
     nbytes = sum(tensor.nbytes for tensor in tensors(model)) + _NODE_BYTES * (len(plan.nodes) + 1)
     shareable = not any(map(draws_random_numbers, model.graph.all_nodes()))
-    return Facts(row_dependence(model), nbytes, shareable, converted.readable, converted.weights, messages)
+    ours = {key: text for key, text in model.metadata_props.items() if key.startswith("devplace.")}
+    return Facts(row_dependence(model), nbytes, shareable, converted.readable, converted.weights, messages, ours)

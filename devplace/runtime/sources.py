@@ -17,8 +17,8 @@ from devplace.arguments import as_path
 from devplace.data import ImageOptions
 from devplace.devices.generators import default_generator
 from devplace.errors import ConversionError, DevplaceWarning, FileError, GraphError, UsageError, suggestion
-from devplace.files import PathLike
-from devplace.net import Model, load
+from devplace.files import PathLike, read_bytes
+from devplace.net import Model, load, wire
 from devplace.net.loading import model_files
 from devplace.net.readers import reader_outputs
 from devplace.net.versions import Dataflow
@@ -31,6 +31,10 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 ONNX_MODEL = "model.onnx"
+
+_METADATA_FIELD = 14
+_OLDEST_OPSET = 7
+"""ONNX Runtime has no kernels for older ones."""
 
 
 @dataclass(frozen=True)
@@ -57,9 +61,10 @@ class Converted(NamedTuple):
 class UnknownInputs(ConversionError):
     """The net does not tell the types or ranks of its inputs, but arrays for them will."""
 
-    def __init__(self, problems: Sequence[str], readable: Sequence[str]) -> None:
+    def __init__(self, problems: Sequence[str], readable: Sequence[str], fed: Sequence[str]) -> None:
         super().__init__(*problems)
-        self.readable = readable
+        self.readable, self.fed = readable, fed
+        """The blobs that the net reads from outside, and those among them that have no value of their own."""
 
 
 class ModelSource(ABC):
@@ -78,6 +83,10 @@ class ModelSource(ABC):
     def completed(self, images: ImageOptions) -> ImageOptions:
         """These options, with what the model itself says of its images."""
         return images
+
+    def metadata_beside(self) -> dict[str, str]:
+        """A Caffe2 net has no metadata, but training writes an ONNX model beside it that has."""
+        return {}
 
 
 def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None) -> ModelSource:
@@ -124,7 +133,6 @@ class _Net(ModelSource):
 
     def convert(self, conversion: Conversion) -> Converted:
         from devplace.export import export, infer_signature
-        from devplace.export.rules import find_rule
 
         model, outputs = self._model, conversion.outputs or None
         readable = [*Dataflow(model.net.ops).free(), *reader_outputs(model.net), *model.net.external_inputs]
@@ -132,15 +140,18 @@ class _Net(ModelSource):
         try:
             infer_signature(model, conversion.inputs, outputs)
         except ConversionError as error:
-            raise UnknownInputs(error.problems, readable) from None
+            fed = [blob for blob in dict.fromkeys(readable) if blob not in filled]
+            raise UnknownInputs(error.problems, readable, fed) from None
         exported = export(model, conversion.inputs, outputs, int8=conversion.int8, rules=conversion.rules)
-        used_rules = map(find_rule, {op.type for net in (model.net, model.init) for op in net.walk()})
-        has_plugins = any(rule is not None and rule.family == "user" for rule in used_rules)
+        has_plugins = _uses_plugins(model, conversion.rules)
         weights = [blob for blob in readable if blob in filled]
         return Converted(exported.model, readable, weights, not (has_plugins or model.has_unseeded_fills))
 
     def completed(self, images: ImageOptions) -> ImageOptions:
         return images.completed_by(self._model.net)
+
+    def metadata_beside(self) -> dict[str, str]:
+        return _metadata_in_folder(self._model.files[0]) if self._model.files else {}
 
 
 class _NetFiles(ModelSource):
@@ -163,6 +174,9 @@ class _NetFiles(ModelSource):
     def completed(self, images: ImageOptions) -> ImageOptions:
         with warnings.catch_warnings(action="ignore", category=DevplaceWarning):  # Converting gave them already.
             return self._load().completed(images)
+
+    def metadata_beside(self) -> dict[str, str]:
+        return _metadata_in_folder(model_files(self._path, self._init)[0])
 
     def _load(self) -> _Net:
         return _Net(replace(load(self._path, self._init), seed=self._seed))
@@ -221,6 +235,34 @@ class _OnnxFile(ModelSource):
         return load_onnx(self._path)
 
 
+def _metadata_in_folder(net_file: Path) -> dict[str, str]:
+    """Found without importing onnx or reading the weights. Other nets in that folder are not the trained one."""
+    path = net_file.with_name(ONNX_MODEL)
+    if net_file.stem != "predict_net" or not path.is_file():
+        return {}
+    content, entries = read_bytes(path), {}
+    with contextlib.suppress(ValueError, KeyError):
+        for entry in (x for x in wire.fields(content) if x.number == _METADATA_FIELD):
+            texts = {x.number: content[x.body : x.end].decode() for x in wire.fields(content, entry.body, entry.end)}
+            entries[texts[1]] = texts.get(2, "")
+    return entries
+
+
+def _uses_plugins(model: Model, rule_files: Sequence[str]) -> bool:
+    """Whether any operator converts by code from outside devplace, also through a rule file's `matcher`."""
+    from devplace.export.rules import find_rule
+    from devplace.export.table import read_tables
+
+    table = read_tables(rule_files)
+    types = {op.type for net in (model.net, model.init) for op in net.walk()}
+    rules = (find_rule(table[name].alias_of or name if name in table else name) for name in types)
+    return any(rule and (rule.family == "user" or not _is_ours(rule.convert)) for rule in rules)
+
+
+def _is_ours(function: object) -> bool:
+    return getattr(getattr(function, "func", function), "__module__", "devplace.").startswith("devplace.")
+
+
 def _message_digests(message: Any) -> list[object]:
     parts: list[object] = []
     for descriptor, value in message.ListFields():
@@ -245,13 +287,14 @@ def _select(model: "ir.Model", conversion: Conversion) -> Converted:
     """The part of an ONNX model that the outputs need. An input with a default keeps it unless it is named."""
     import onnx_ir as ir
 
+    from devplace.graph.opsets import to_current_opset
     from devplace.graph.row_tracking import infer_shapes
 
     graph = model.graph
     readable = [value.name or "" for value in graph.inputs]
     weights = [name for name in readable if name in graph.initializers]
     if conversion.rules or any(name not in weights for name in conversion.inputs):
-        raise UsageError("an ONNX model declares its own inputs and needs no rules. Leave --input and --rules out.")
+        raise UsageError("an ONNX model declares its own inputs and needs no rules. Leave `inputs=` and `rules=` out.")
     for name in conversion.inputs:
         graph.initializers.pop(name).const_value = None
     if conversion.outputs:
@@ -267,4 +310,6 @@ def _select(model: "ir.Model", conversion: Conversion) -> Converted:
     graph.inputs.clear()
     graph.inputs.extend(value for value in needed if value.name not in graph.initializers)
     model.ir_version = max(model.ir_version, 4)
+    if model.opset_imports.get("", model.opset_imports.get("ai.onnx", _OLDEST_OPSET)) < _OLDEST_OPSET:
+        model = to_current_opset(model)
     return Converted(model, readable, weights)

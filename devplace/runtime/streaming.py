@@ -1,7 +1,7 @@
-"""Running every call of a feed, shared among ranks, with the results in order."""
+"""Running every call of a plan, shared among ranks, with the results in order."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,46 +9,38 @@ import numpy as np
 from devplace import tracing
 from devplace.devices import Stream
 from devplace.distributed import Communicator
-from devplace.errors import DataError
-from devplace.runtime.executor import Executor
 from devplace.runtime.feeds import CallPlan
+from devplace.runtime.results import as_arrays
 from devplace.tensors import Array
 
 
-def run_feed(
-    executor: Executor, feed: CallPlan, communicator: Communicator
+def run_calls(
+    plan: CallPlan, run: Callable[[Any], Mapping[str, Any]], communicator: Communicator
 ) -> Iterator[tuple[range, dict[str, Array]]]:
     """On rank 0, each call's samples and results. The other ranks do their share, and yield nothing.
 
     The calls are dealt out in turn and collected a round at a time, so memory does not grow with the data.
     """
-    communicator.require_agreement({"the number of samples": feed.samples, "the batch size": feed.batch_size})
+    communicator.require_agreement({"the number of samples": plan.samples, "the batch size": plan.batch_size})
     rank, size = communicator.rank, communicator.size
 
-    def read(call: int) -> Mapping[str, Array]:
+    def read(call: int) -> Any:
         with tracing.span("read", "data"):
-            return feed.read(feed.rows(call)) if call < feed.calls else {}
+            return plan.read(plan.rows(call)) if call < plan.calls else {}
 
     with Stream(name="reader") as reader:
         upcoming = reader.submit(read, rank)
-        for first in range(0, feed.calls, size):
-            if (call := first + rank) < feed.calls:
+        for first in range(0, plan.calls, size):
+            if (call := first + rank) < plan.calls:
                 inputs, upcoming = upcoming.result(), reader.submit(read, call + size)
-                results = _numeric(executor.run(inputs))
+                results = as_arrays(run(inputs), explain=call == 0)
                 if rank:
                     _send(communicator, results)
                 else:
-                    yield feed.rows(call), results
-            for other in range(1, min(size, feed.calls - first)) if rank == 0 else ():
-                yield feed.rows(first + other), _receive(communicator, other)
+                    yield plan.rows(call), results
+            for other in range(1, min(size, plan.calls - first)) if rank == 0 else ():
+                yield plan.rows(first + other), _receive(communicator, other)
             communicator.barrier()
-
-
-def _numeric(results: dict[str, Any]) -> dict[str, Array]:
-    for name, result in results.items():
-        if not isinstance(result, np.ndarray) or result.dtype.kind not in "biufc":
-            raise DataError(f"the output {name!r} is not an array of numbers. Choose the others with --output.")
-    return results
 
 
 def _send(communicator: Communicator, results: Mapping[str, Array]) -> None:

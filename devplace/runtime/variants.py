@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from devplace import tracing
+from devplace.data.preprocessing import Preprocessing, read_preprocessing
 from devplace.devices import Stream
 from devplace.errors import ConversionError, DataError, DevplaceError, RunError, UsageError
 from devplace.runtime.loaded import LoadedModel, Workspace
@@ -31,11 +32,13 @@ class Variants:
         self._main: LoadedModel | None = None
         self._latest: LoadedModel | None = None
         self.readable: Sequence[str]
+        self.unknown_inputs: Sequence[str] = ()
+        """The inputs of a net that does not tell their types or ranks."""
         try:
             self._main = loader.load(conversion, settings)
             self.readable = self._main.facts.readable
         except UnknownInputs as error:
-            self._problems, self.readable = error.problems, error.readable
+            self._problems, self.readable, self.unknown_inputs = error.problems, error.readable, error.fed
 
     @property
     def knows_inputs(self) -> bool:
@@ -47,6 +50,11 @@ class Variants:
         if (loaded := self._main or self._latest) is None:
             raise ConversionError(*self._problems)
         return loaded
+
+    def preprocessing(self) -> Preprocessing:
+        """What the model remembers of the data that it was trained on."""
+        own = {} if self._main is None else self._main.facts.metadata
+        return read_preprocessing({**self.source.metadata_beside(), **own}, self.source.name)
 
     def admit(
         self, inputs: Mapping[str, Any], stream: Stream | None

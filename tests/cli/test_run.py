@@ -124,7 +124,7 @@ def test_a_failure_in_a_late_batch_or_in_the_write_leaves_the_earlier_file(monke
     def fill_the_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr(results_module.shutil, "copyfileobj", fill_the_disk)
+    monkeypatch.setattr(results_module.Results, "_write", fill_the_disk)
     assert "No space left" in run_onnx(graph, {"x": [0]}, status=1).err
     assert saved() == {"y": [6]}
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "model.onnx", "out.npz"]

@@ -15,6 +15,7 @@ import pytest
 import devplace
 from devplace import Executor, Model, Net, Op, tracing
 from devplace.errors import DevplaceWarning, FileError, UsageError
+from devplace.export.rules import RULES
 from devplace.runtime import DiskCache, ExecutorCache, loading
 from devplace.runtime.cache import keys
 from tests.support.onnx_models import conv_net, dense, normal, parse
@@ -41,6 +42,17 @@ def from_disk(model, **options):
 
 def assert_dense(executor, weight):
     np.testing.assert_allclose(executor.run({"x": X})["y"], (X @ weight).clip(0), 1e-4, 1e-4)
+
+
+def test_a_plugin_that_a_rule_file_reaches_keeps_its_net_out_of_the_disk_cache(tmp_path, monkeypatch):
+    rules = {"OldGain": {"matcher": "Gain"}, "OlderGain": {"matcher": "OldGain"}, "Rectify": {"matcher": "Relu"}}
+    (tmp_path / "rules.json").write_text(json.dumps({"version": 1, "rules": rules}))
+    options = {**BASE, "rules": [tmp_path / "rules.json"]}
+    for factor in (2, 3):
+        monkeypatch.setitem(RULES._entries, "Gain", lambda op, x, factor=factor: x * factor)
+        executor, _ = from_disk(scaler(then="OlderGain"), **options)
+        assert executor.run({"x": np.float32([1])})["y"] == 2 * factor
+    assert [from_disk(scaler(then="Rectify"), **options)[1] for _ in range(2)] == [False, True]
 
 
 BASE = {"inputs": {"x": ("float32", ("N",))}}

@@ -35,6 +35,9 @@ report["tangent"] = where(executor)["tangent"]
 x = np.float32([[0, 1], [2, 3]])
 kept = executor.run({"x": executor.to_device(x)}, keep_on_device=True)["flat"]
 report["kept"] = [str(kept.device), kept.ort_value.device_name(), kept.numpy().tolist()]
+part = kept.view(1, [2])
+part.copy_from(np.float32([8, 9]))
+report["view"] = [part.ort_value.device_name(), part.__dlpack_device__(), part.numpy().tolist(), kept.numpy().tolist()]
 with devplace.stream(devplace.Stream("cuda:1", cuda_stream=4242)):
     report["on stream"] = executor.submit({"x": x}).result()["flat"].tolist()
 try:
@@ -81,6 +84,7 @@ def test_a_placed_net_keeps_its_placement(report):
 
 def test_tensors_stay_on_the_chosen_gpu(report, folder):
     assert report["kept"] == ["cuda:1", "cuda", [0, 1, 2, 3]]
+    assert report["view"] == ["cuda", [2, 1], [8, 9], [0, 8, 9, 3]]
     assert {call.gpu for call in cuda_calls(folder / "log") if call.kind == "allocate"} == {1}
 
 

@@ -10,7 +10,7 @@ from devplace import tracing
 from devplace.devices import BACKENDS, Backend, Device
 from devplace.errors import DataError, DeviceError, DevplaceWarning, RunError
 from devplace.graph import files, metadata
-from devplace.runtime.ort import DeviceTensor, Program, preparation, warn_of_surprises
+from devplace.runtime.ort import DeviceTensor, Program, as_tensor, preparation, warn_of_surprises
 from tests.support.onnx_models import conv_net, dense, normal, parse
 from tests.support.webgpu import use_webgpu
 
@@ -62,6 +62,23 @@ def test_a_binding_takes_further_inputs_of_any_shape_and_gives_the_outputs_that_
     np.testing.assert_allclose(total, (inputs[-1] * w).sum(0), 1e-5)
     with pytest.raises(DataError, match=r"'x' is float32.*not float64"):
         binding.run({"x": np.zeros((1, 2))})
+
+
+def test_views_and_dlpack_share_memory_and_keep_it_alive():
+    flat = DeviceTensor.from_array(np.arange(10, dtype=np.float32), "cpu")
+    a, b, total = flat.view(0, [3]), flat.view(2, [6]).view(1, [3]), flat.view(7, [3])
+    Program.of(parse(ADD)).bind({"a": a, "b": b}, {"sum": total}).run()
+    assert np.from_dlpack(flat).tolist() == [0, 1, 2, 3, 4, 5, 6, 3, 5, 7]
+    assert flat.view(4, [2, 1]).numpy().tolist() == [[4], [5]]
+    assert flat.view(9, []).numpy().tolist() == 7
+    with pytest.raises(DataError, match="no part"):
+        flat.view(8, [3])
+    shared = as_tensor(DeviceTensor.from_dlpack(total).ort_value)
+    del flat, a, b
+    total.copy_from(np.float32([9, 8, 7]))
+    assert shared.tolist() == [9, 8, 7]
+    with pytest.raises(DataError, match="contiguous"):
+        DeviceTensor.from_dlpack(np.zeros((4, 4))[:, ::2])
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,6 @@
 
 from devplace.runtime.ort.binding import Binding
 from devplace.runtime.ort.program import Program, SessionSettings, warn_of_surprises
-from devplace.runtime.ort.tensors import DeviceTensor, Tensor
+from devplace.runtime.ort.tensors import DeviceTensor, Tensor, as_tensor
 
-__all__ = ["Binding", "DeviceTensor", "Program", "SessionSettings", "Tensor", "warn_of_surprises"]
+__all__ = ["Binding", "DeviceTensor", "Program", "SessionSettings", "Tensor", "as_tensor", "warn_of_surprises"]

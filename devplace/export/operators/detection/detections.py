@@ -1,5 +1,6 @@
 """From a box head's scores and deltas to detections."""
 
+import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +18,7 @@ from devplace.export.operators.detection.boxes import (
 )
 from devplace.export.operators.detection.suppression import Decay, Suppression, suppress_in_turns, suppress_natively
 from devplace.export.rules import rule
-from devplace.graph import Value
+from devplace.graph import Value, metadata
 
 
 @rule("BBoxTransform")
@@ -66,6 +67,9 @@ def select_detections(
     how = Suppression(nms, legacy_one(op), detections_per_im, _decay(op))
     scores, boxes = scores.flatten(), _by_class(op, boxes, box_size)
     class_count = scores.dim(1)
+    if isinstance(class_count, int):
+        head = {"version": 1, "classes": class_count - 1, "first_class": int(output_classes_include_bg_cls)}
+        g.model.metadata_props[metadata.DETECTOR] = json.dumps(head)
     needed = 1 if cls_agnostic_bbox_reg else class_count - (not input_boxes_include_bg_cls)
     if isinstance(needed, int) and isinstance(boxes.shape[1], int) and boxes.shape[1] != needed:
         raise op.error(f"its scores need {needed} boxes in a row, but there are {boxes.shape[1]}. Check `inputs=`.")
