@@ -1,12 +1,13 @@
 """Comparing two models' structure and weights."""
 
-from collections.abc import Iterator, Sequence
-from difflib import SequenceMatcher
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from devplace.devices import Device
+from devplace.editing.alignment import matches
 from devplace.errors import UsageError
 from devplace.files import array_chunks
 from devplace.net import Argument, Model, Net, Op
@@ -14,6 +15,8 @@ from devplace.net.fills import is_fill, is_quantized, joins_parts
 from devplace.net.model import require_model
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, TensorSpec
+
+_PAIRING_KEYS = (attrgetter("type", "outputs"), attrgetter("type"))
 
 
 class Difference(NamedTuple):
@@ -69,25 +72,20 @@ def _operators(part: str, first: Net, second: Net) -> Iterator[Difference]:
             yield Difference(part, "added" if new else "removed", str(new or old))
 
 
-def _paired(first: Sequence[Op], second: Sequence[Op]) -> Iterator[tuple[Op | None, Op | None]]:
-    """Operators are paired by type and outputs, and those left between such pairs by type alone."""
-    for old, new, same in _aligned(first, second, with_outputs=True):
-        for old_run, new_run, paired in [(old, new, True)] if same else _aligned(old, new, with_outputs=False):
-            if paired:
-                yield from zip(old_run, new_run, strict=True)
-            else:
-                yield from ((op, None) for op in old_run)
-                yield from ((None, op) for op in new_run)
-
-
-def _aligned(
-    first: Sequence[Op], second: Sequence[Op], with_outputs: bool
-) -> list[tuple[Sequence[Op], Sequence[Op], bool]]:
-    old, new = ([(op.type, op.outputs if with_outputs else ()) for op in ops] for ops in (first, second))
-    if old == new:
-        return [(first, second, True)]
-    opcodes = SequenceMatcher(None, old, new, autojunk=len(new) > 2000).get_opcodes()
-    return [(first[start:stop], second[begin:end], tag == "equal") for tag, start, stop, begin, end in opcodes]
+def _paired(
+    first: Sequence[Op], second: Sequence[Op], keys: Sequence[Callable[[Op], Hashable]] = _PAIRING_KEYS
+) -> Iterator[tuple[Op | None, Op | None]]:
+    """Operators are paired by the first key, and those left between such pairs by the next."""
+    if not (keys and first and second):
+        yield from ((op, None) for op in first)
+        yield from ((None, op) for op in second)
+        return
+    old = new = 0
+    for i, j in matches(list(map(keys[0], first)), list(map(keys[0], second))):
+        yield from _paired(first[old:i], second[new:j], keys[1:])
+        yield first[i], second[j]
+        old, new = i + 1, j + 1
+    yield from _paired(first[old:], second[new:], keys[1:])
 
 
 def _changes(old: Op, new: Op, first: Net, second: Net) -> Iterator[str]:

@@ -1,8 +1,10 @@
 """The editor's verbs."""
 
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -13,8 +15,9 @@ from devplace.editing import splicing
 from devplace.editing.reading import NetView
 from devplace.editing.renaming import rename_blobs, swap
 from devplace.editing.sequence import Node, Value, order_of
-from devplace.errors import NetError
-from devplace.net import Op
+from devplace.editing.spelling import misspellings
+from devplace.errors import DevplaceWarning, NetError
+from devplace.net import Net, Op
 from devplace.tensors import Dim, TensorSpec
 
 
@@ -88,6 +91,7 @@ class Editor(NetView):
             raise NetError(f"the nets in {node} decide what it reads and writes. Use `replace` to change them.")
         with self.atomic():
             self._draft.update(node, op)
+        self._check_spelling(op)
 
     def rename(self, old: str, new: str) -> None:
         """Rename a blob everywhere: in the net, its nested nets, the init net and the declarations.
@@ -123,7 +127,7 @@ class Editor(NetView):
         draft, value = self._draft, Value(weight, None)
         if not self.is_constant(weight) or weight not in self._own(node).inputs:
             raise NetError(f"{weight!r} is not a constant weight of {node}. Name one of its inputs that is.")
-        if draft.ops.reader_count(value) == 1 and not draft.is_output(value):
+        if draft.ops.reader_count(value) == 1 and not draft.is_output(value) and not self._weights.twins(weight):
             return weight
         name = self.fresh_name(weight)
         with self.atomic():
@@ -201,8 +205,21 @@ class Editor(NetView):
     def _placed(self, ops: Sequence[Op], beside: Node | None) -> list[Op]:
         for op in ops:
             require("an operator", op, Op, "an Op, such as Op.make('Relu', 'x', 'y'); unpack a list with *")
+            self._check_spelling(op)
         option = self._device(beside)
         return [op if op.device_option or option is None else replace(op, device_option=option) for op in ops]
+
+    def _check_spelling(self, op: Op) -> None:
+        for each in Net((op,)).walk():
+            for name, message in misspellings(each):
+                if (each.type, name) not in self._spellings:
+                    self._spellings.add((each.type, name))
+                    warnings.warn(message, DevplaceWarning, stacklevel=4)
+
+    @cached_property
+    def _spellings(self) -> set[tuple[str, str]]:
+        """The types and arguments that need no warning: those that the net came with, or that had one."""
+        return {(op.type, name) for op in self._draft.original.net.walk() for name in ("", *op.args)}
 
     def _device(self, beside: Node | None, *, for_init: bool = False) -> DeviceOption | None:
         if device := current_device():

@@ -1,6 +1,7 @@
 """Caffe2's own check of an operator: its counts of inputs and outputs, in-place writes and required arguments."""
 
 import json
+from collections.abc import Collection
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -31,8 +32,13 @@ def form_fault(op: Op) -> str | None:
     return None
 
 
+def known_types() -> Collection[str]:
+    operators: Collection[str] = _table()["operators"]
+    return operators
+
+
 def has_known_form(op: Op) -> bool:
-    return op.type in _table()["operators"]
+    return op.type in known_types()
 
 
 def shared_pairs(op: Op) -> list[tuple[int, int]]:

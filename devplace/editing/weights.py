@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from devplace.devices import DeviceOption
 from devplace.editing.draft import Draft
+from devplace.editing.sequence import Node
 from devplace.errors import NetError
 from devplace.net import Model, Net, Op
+from devplace.net.copies import is_device_copy
 from devplace.net.fills import fill_ops, fill_spec, is_fill, is_given, is_random, joins_parts
 from devplace.tensors import Array, TensorSpec
 
@@ -47,6 +49,17 @@ class Weights(Mapping[str, Array]):
         parts = [value.writer.op for value in init.read_by(last) if value.writer and is_fill(value.writer.op)]
         return [*parts, last.op] if len(parts) == len(last.inputs) else []
 
+    def twins(self, name: str) -> list[Node]:
+        """The init operators that copy a weight to other devices, in order."""
+        init, found = self._draft.init, []
+        pending = [init.value(name)]
+        while pending:
+            for node in init.readers(pending.pop()):
+                if is_device_copy(node.op) and init.is_final(copy := init.written_by(node)[0]):
+                    found.append(node)
+                    pending.append(copy)
+        return found
+
     def spec(self, name: str) -> TensorSpec:
         makers = self.makers(name)
         return fill_spec(makers[0]) if len(makers) == 1 else TensorSpec.of(self[name])
@@ -69,7 +82,11 @@ class Weights(Mapping[str, Array]):
 
     def set(self, name: str, value: ArrayLike | Op, *, resize: bool) -> None:
         draft = self._draft
-        writer = draft.init.value(name).writer
+        while (writer := draft.init.value(name).writer) is not None and is_device_copy(writer.op):
+            if not draft.init.is_final(source := draft.init.read_by(writer)[0]) or source.blob == name:
+                break
+            name = source.blob
+        copies = self.twins(name)
         if writer is None and name not in draft.inputs:
             raise NetError(f"the net has no weight {name!r}.{draft.hint(name)} `add_weight` makes a new one.")
         if name not in self:
@@ -82,6 +99,7 @@ class Weights(Mapping[str, Array]):
                 raise NetError(f"the weight {name!r} is {old}, and cannot become {new}. {remedy}")
             ops = self._refill(name, value, old)
         self._append(ops, writer.op.device_option if writer else None)
+        draft.init.insert([node.op for node in copies], draft.init.last)
         draft.journal.drop(draft.inputs, name)
         draft.journal.drop(draft.specs, name)
 

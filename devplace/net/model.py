@@ -11,9 +11,11 @@ import numpy as np
 
 from devplace.arguments import as_path, require, wrong_type
 from devplace.devices.generators import Generator, default_generator
+from devplace.errors import NetError
 from devplace.files import PathLike
 from devplace.net import fills
 from devplace.net.binary import net_bytes
+from devplace.net.copies import originals
 from devplace.net.folders import save_folder
 from devplace.net.loads import loads_everything
 from devplace.net.ops import Net, Op
@@ -80,11 +82,24 @@ class Model:
         )
 
     def with_weights(self, weights: Mapping[str, Array]) -> "Model":
-        """A model with these weights set. One that exists keeps its place, its device and any Int8 scale."""
+        """A model with these weights set, or added.
+
+        A weight that exists keeps its place, its device and any Int8 scale. In a placed net, a weight and its copies on
+        other devices are one, and any of their names sets them all.
+
+        Args:
+            weights: The new arrays, by the name of their blob. They are copied.
+
+        Returns:
+            A new model. This one does not change.
+
+        Raises:
+            NetError: Caffe2 cannot store an array, or two copies of one weight are given different values.
+        """
         require("weights", weights, Mapping, "arrays by name, in a dict")
         places = _weight_places(self.init)
         new_ops: list[tuple[Op, ...]] = [(op,) for op in self.init.ops]
-        for name, array in weights.items():
+        for name, array in _by_original(weights, originals(self.init)).items():
             if name not in places:
                 new_ops.append(fills.fill_ops(name, array))
                 continue
@@ -161,6 +176,16 @@ class _Weights(Mapping[str, Array]):
 
     def __repr__(self) -> str:
         return f"<weights {', '.join(map(repr, self._places))}>"
+
+
+def _by_original(weights: Mapping[str, Array], original_of: Mapping[str, str]) -> dict[str, Array]:
+    merged: dict[str, Array] = {}
+    for name, array in weights.items():
+        original = original_of.get(name, name)
+        first = merged.setdefault(original, array)
+        if first is not array and not np.array_equal(first, array):
+            raise NetError(f"{original!r} and its copy on another device are one weight. Give it one value.")
+    return merged
 
 
 def _weight_places(init: Net) -> dict[str, tuple[int, ...]]:

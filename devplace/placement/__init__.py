@@ -1,10 +1,10 @@
 """Placing a Caffe2 net's operators on devices, with the copies that this needs."""
 
+from devplace.net.copies import COPY_OPS
 from devplace.placement.assignment import assign_devices, fall_back, place_fills
 from devplace.placement.drawing import draw
 from devplace.placement.hints import fit_hints
 from devplace.placement.insertion import insert_copies
-from devplace.placement.kernels import COPY_OPS
 from devplace.placement.mincut import minimize_copies
 from devplace.placement.pipeline import PASSES, place
 from devplace.placement.removal import remove_copies

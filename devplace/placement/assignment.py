@@ -7,12 +7,14 @@ from dataclasses import replace
 from devplace.devices import CPU, Device, FallbackList
 from devplace.errors import DevplaceWarning, suggestion
 from devplace.net import Model, Net, Op
+from devplace.net.copies import COPY_OPS
 from devplace.net.fills import is_fill
 from devplace.net.versions import effects
 from devplace.placement.access import do_bindings, first_accesses
 from devplace.placement.boundary import fixed_names, host_inputs, host_outputs
 from devplace.placement.contents import Content, Contents, input_contents, join, record_writes
-from devplace.placement.kernels import COPY_OPS, kernels_of
+from devplace.placement.ideep import Surroundings
+from devplace.placement.kernels import kernels_of
 from devplace.placement.limits import obstacle
 from devplace.placement.options import device_of, map_model_ops, map_ops, on_device, with_explicit_options
 from devplace.placement.request import Request
@@ -69,7 +71,7 @@ class _Fallback:
     def __init__(self, model: Model, request: Request, outputs: list[str]) -> None:
         self.listed = FallbackList(request.fallback, request.device)
         self.stranded: dict[str, None] = {}
-        self._used = {blob for net in (model.init, model.net) for op in net.walk() for blob in op.inputs}.union(outputs)
+        self._around = Surroundings.of(model, outputs, request.specs if request.device.kind == "ideep" else None)
         self._host = Device("cpu", node=request.device.node)
         # A gradient finds the blobs of its forward pass by name, in a workspace that the two share.
         self._differentiated = {
@@ -87,7 +89,7 @@ class _Fallback:
             return self._holder(op, contents, reason)
         kind = device_of(op).kind
         if kind != "cpu" and op.type not in COPY_OPS:
-            reason = reason or obstacle(op, kind, contents, self._used)
+            reason = reason or obstacle(op, kind, contents, self._around)
             op = on_device(op, self._host, reason) if reason else op
         only_on_gpus = op.type in kernels_of("cuda").kernels and op.type not in kernels_of("cpu").kernels
         if only_on_gpus and device_of(op) == CPU:

@@ -18,6 +18,7 @@ _KINDS_THAT_READ = {
 }
 # For inference, oneDNN may pick a channels-last layout, which CopyIDEEPToCPU then copies as if it were NCHW.
 _NEED_TRAINING_MODE = ("Conv", "ConvFusion", "ConvGradient", "ConvTranspose", "ConvTransposeGradient")
+_CPU_DEFAULT_SLOPE = 0.01
 
 
 def fit_hints(model: Model, request: Request) -> Model:
@@ -31,6 +32,8 @@ def _fitted(op: Op) -> Op:
         return op  # A user's own operator may read anything.
     if kind == "ideep" and op.type in _NEED_TRAINING_MODE:
         op = op.with_args(training_mode=1)
+    if kind == "ideep" and op.type.startswith("LeakyRelu") and "alpha" not in op.args:
+        op = op.with_args(alpha=_CPU_DEFAULT_SLOPE)
     known = kernels_of(kind).engines.get(op.type, ())
     engine = ",".join(engine for engine in op.engine.split(",") if engine in known)
     dropped = {argument.name for argument in op.arguments if kind not in _KINDS_THAT_READ.get(argument.name, (kind,))}

@@ -1,4 +1,4 @@
-"""Caffe2's kernels on each kind of device, and the operators that copy between devices."""
+"""Caffe2's kernels on each kind of device."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -10,11 +10,6 @@ from devplace.errors import DeviceError
 
 TO_DEVICE = {"cuda": "CopyCPUToGPU", "hip": "CopyCPUToGPU", "ideep": "CopyCPUToIDEEP"}
 TO_HOST = {"cuda": "CopyGPUToCPU", "hip": "CopyGPUToCPU", "ideep": "CopyIDEEPToCPU"}
-
-COPY_OPS = frozenset(
-    {*TO_DEVICE.values(), *TO_HOST.values(), "CopyFromCPUInput", "EnsureCPUOutput", "CopyCPUToMKL", "CopyMKLToCPU"}
-)
-"""The types of the operators that move one blob between devices and change nothing else."""
 
 Positions = Mapping[str, Sequence[int]]
 

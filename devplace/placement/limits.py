@@ -1,11 +1,11 @@
 """Why an operator cannot run on a device, or would compute something else there."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 
 from devplace.net import Op
 from devplace.placement.boundary import depends_on_names
 from devplace.placement.contents import Content, result_of
-from devplace.placement.ideep import ideep_obstacle
+from devplace.placement.ideep import Surroundings, ideep_obstacle
 from devplace.placement.kernels import kernels_of
 
 # Every other engine, such as DNNLOWP or GREEDY, changes the results.
@@ -22,8 +22,8 @@ _HOST_WORK = frozenset(
 )
 
 
-def obstacle(op: Op, kind: str, contents: Mapping[str, Content], used: Container[str] = ()) -> str | None:
-    """The reason to keep `op` off devices of this kind, or None. `used` holds the blobs that anything reads."""
+def obstacle(op: Op, kind: str, contents: Mapping[str, Content], around: Surroundings | None = None) -> str | None:
+    """The reason to keep `op` off devices of this kind, or None."""
     if op.type not in kernels_of(kind).kernels:
         return f"no {kind} kernel"
     if op.type in _HOST_WORK or depends_on_names(op):
@@ -35,4 +35,4 @@ def obstacle(op: Op, kind: str, contents: Mapping[str, Content], used: Container
             engine not in _SPEED_ENGINES or op.args.get("activation", "identity") != "identity"
         ):
             return f"its results depend on the CPU's {engine} engine"
-    return ideep_obstacle(op, contents, used) if kind == "ideep" else None
+    return ideep_obstacle(op, contents, around or Surroundings()) if kind == "ideep" else None

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from devplace.net import Model, Net, Op
+from devplace.net.copies import COPY_OPS
 from devplace.net.versions import effects, nested_net, net_effects
 from devplace.placement.access import do_bindings
 from devplace.placement.boundary import fixed_names, host_inputs, host_outputs
-from devplace.placement.kernels import COPY_OPS
 from devplace.placement.options import map_ops, with_explicit_options
 from devplace.placement.request import Request
 from devplace.placement.twins import rename_in_steps, twins_of, with_twins

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 from devplace.devices import CPU, Device
 from devplace.net import Model, Net, Op
+from devplace.net.copies import COPY_OPS
 from devplace.net.fills import fill_spec, is_fill
 from devplace.net.model import require_model
 from devplace.net.versions import Dataflow, Version
 from devplace.placement.boundary import host_inputs, host_outputs
-from devplace.placement.kernels import COPY_OPS
 from devplace.placement.options import device_of, reason_of, with_explicit_options
 from devplace.placement.request import Request
 from devplace.placement.twins import twins_of

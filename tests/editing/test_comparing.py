@@ -1,9 +1,12 @@
+from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
+import pytest
 
-from devplace import Device, Net
-from devplace.editing import diff
+from devplace import Device, Model, Net
+from devplace.editing import alignment, diff
 from devplace.net.fills import fill_ops, quantized_fill
 from tests.support.edited_nets import model_of, op
 
@@ -56,3 +59,34 @@ def test_scales_and_computed_weights_count():
         "changed weight 'q': scale and zero point (0.5, 0) -> (0.25, 0)",
         "changed init operator GivenTensorFill (writes 'w'): values [1.0] -> [2.0]",
     ]
+
+
+def longest_common_length(first, second):
+    row = [0] * (len(second) + 1)
+    for item in first:
+        above = row[:]
+        for at, other in enumerate(second):
+            row[at + 1] = above[at] + 1 if item == other else max(above[at + 1], row[at])
+    return row[-1]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_as_many_operators_are_paired_as_can_be(seed):
+    random = np.random.default_rng(seed)
+    first, second = (random.integers(4, size=random.integers(60)).tolist() for _ in range(2))
+    pairs = list(alignment.matches(first, second))
+    assert all(first[i] == second[j] for i, j in pairs)
+    assert all(a < c and b < d for (a, b), (c, d) in pairwise(pairs))
+    assert len(pairs) == longest_common_length(first, second)
+
+
+def test_a_long_renamed_net_shows_just_what_was_inserted(monkeypatch):
+    monkeypatch.setattr(alignment, "_WINDOW", 64)
+    kinds = np.random.default_rng(0).choice(["Relu", "Tanh", "Exp"], 1000).tolist()
+    longer = [kind for at, old in enumerate(kinds) for kind in ([old, "Exp"] if at % 10 == 0 else [old])]
+    first, second = (
+        Model(Net(tuple(op(f"{kind} {name}{at} > {name}{at + 1}") for at, kind in enumerate(each))))
+        for name, each in (("a", kinds), ("b", longer))
+    )
+    changes = Counter(found.change for found in diff(first, second) if found.part == "operator")
+    assert changes == {"changed": 1000, "added": 100}

@@ -164,8 +164,8 @@ def test_handles_follow_their_operators():
     editor = Editor(mlp())
     relu, softmax = editor["h"], editor["p"]
     editor.rename("h", "hidden")
-    editor.set_args(softmax, axis=1, note="a")
-    editor.set_args(softmax, note=None)
+    editor.set_args(softmax, axis=1, order="NCHW")
+    editor.set_args(softmax, order=None)
     assert (relu.inputs, dict(softmax.args)) == (("hidden",), {"axis": 1})
     editor.remove(relu)
     with pytest.raises(NetError, match="removed"):

@@ -82,7 +82,7 @@ def random_edit(rng, editor):
         lambda: editor.replace(chain, *(each.op for each in nodes if each in chain)),
         lambda: editor.rename(blob, target),
         lambda: editor.unshare(blob, node),
-        lambda: editor.set_args(node, note=rng.random()),
+        lambda: editor.set_args(node, net_pos=rng.random()),
     ]
     rng.choice([*edits * 3, editor.prune])()
 

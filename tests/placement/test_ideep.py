@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 import devplace
+from devplace.export import blob_specs
 from devplace.net import Model, Net, Op
-from devplace.placement import place
+from devplace.placement import explain, place
 from tests.support.placement_nets import device_name, fill, model_of
 from tests.support.real_caffe2 import run_all_in_caffe2, run_in_caffe2
 
@@ -25,8 +26,8 @@ TRAPS = {
     "counted pads": [Op.make("AveragePool", "x", "y", kernel=3, pad=1, count_include_pad=1)],
     "rounding up": [Op.make("AveragePool", "x", "y", kernel=3, stride=2, pad=1, legacy_pad=3)],
     "NHWC": [Op.make("Concat", ("x", "x"), ("y", "sizes"), order="NHWC")],
-    "negative axis": [Op.make("Concat", ("x", "x"), ("y", "sizes"), axis=-1)],
-    "default slope": [Op.make("LeakyRelu", "x", "y")],
+    "rounding up an average": [Op.make("AveragePool", "x", "y", kernel=2, stride=2, legacy_pad=3)],
+    "SAME with gaps": [Op.make("MaxPool", "x", "y", kernel=1, stride=4, legacy_pad=2)],
     "FC axis": [Op.make("FC", ("x", "m", "b"), "y", axis=3)],
     "broadcast": [Op.make("Add", ("x", "c"), "a", broadcast=1, axis=1), Op.make("Relu", "a", "y")],
     "integers": [Op.make("Cast", "x", "a", to=2), Op.make("Transpose", "a", "y")],
@@ -40,6 +41,22 @@ TRAPS = {
         Op.make("WeightedSum", ("x", "rate"), "y"),
     ],
     "layout": [Op.make("NHWC2NCHW", "x", "y")],
+}
+# IDEEP computes each of these right, so none may fall back.
+STAYING = {
+    "global pool from Caffe": [Op.make("AveragePool", "x", "y", global_pooling=1, legacy_pad=3)],
+    "padded pool from Caffe": [Op.make("MaxPool", "x", "y", kernel=3, stride=2, pad=1, legacy_pad=3)],
+    "average from Caffe": [Op.make("AveragePool", "x", "y", kernel=3, pad=1, legacy_pad=3)],
+    "uneven pool": [Op.make("MaxPool", "x", "y", kernel=3, stride=2, pads=[0, 0, 1, 1])],
+    "uneven average": [Op.make("AveragePool", "x", "y", kernel=3, pads=[0, 1, 2, 1])],
+    "SAME pool": [Op.make("AveragePool", "x", "y", kernel=2, stride=2, legacy_pad=2)],
+    "SAME convolution": [Op.make("Conv", ("x", "w"), "y", kernel=3, stride=2, legacy_pad=2)],
+    "no pads to count": [Op.make("AveragePool", "x", "y", kernel=3, count_include_pad=1)],
+    "negative axis": [Op.make("Concat", ("x", "x"), ("y", "sizes"), axis=-1)],
+    "default slope": [Op.make("LeakyRelu", "x", "y")],
+    "order without effect": [Op.make("Relu", "x", "y", order="NHWC")],
+    "once in place": [Op.make("Relu", "x", "y"), Op.make("Tanh", "y", "y"), Op.make("Scale", "y", "y", scale=2.0)],
+    "residual": [Op.make("Relu", "x", "a"), Op.make("Add", ("a", "x"), "s"), Op.make("Sigmoid", "s", "y")],
 }
 
 
@@ -61,14 +78,20 @@ def test_the_sample_nets_give_their_recorded_outputs():
         assert_same(actual, outputs, folder.name)
 
 
-def test_the_traps_of_ideeps_kernels_are_avoided():
-    runs = []
-    for ops in TRAPS.values():
-        model = model_of(*ops, outputs=["y"], init=WEIGHTS + STATISTICS)
-        placed = place(model, "ideep", inputs={"x": (IMAGE.dtype, IMAGE.shape)})
-        runs += [(one, {"x": IMAGE}, ["y"]) for one in (model, placed)]
-    results = run_all_in_caffe2(runs)
-    for label, expected, actual in zip(TRAPS, results[::2], results[1::2], strict=True):
+def placed_on_ideep(ops):
+    model, inputs = model_of(*ops, outputs=["y"], init=WEIGHTS + STATISTICS), {"x": (IMAGE.dtype, IMAGE.shape)}
+    return model, place(model, "ideep", inputs=inputs, specs=lambda net: blob_specs(net, inputs))
+
+
+@pytest.mark.parametrize("label", STAYING)
+def test_what_ideep_computes_right_stays_there(label):
+    assert explain(placed_on_ideep(STAYING[label])[1]).fallbacks == []
+
+
+def test_real_ideep_agrees_with_the_cpu_on_what_stays_and_on_the_traps():
+    cases = TRAPS | STAYING
+    results = run_all_in_caffe2([(one, {"x": IMAGE}, ["y"]) for ops in cases.values() for one in placed_on_ideep(ops)])
+    for label, expected, actual in zip(cases, results[::2], results[1::2], strict=True):
         assert_same(actual, expected, label)
 
 
