@@ -1,6 +1,7 @@
 """Reading and writing .onnx files. Weights are streamed out, so that saving takes little memory."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
@@ -19,6 +20,7 @@ LARGEST_SINGLE_FILE = 2_000_000_000
 
 _STREAMED_FROM_BYTES = 1024
 _EXTERNAL_ALIGNMENT = 1 << 16  # Lets ONNX Runtime map the weights on every system.
+_MAP_TYPE = "devplace.map_type"
 _MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
 
 
@@ -32,10 +34,7 @@ def load_onnx(path: PathLike) -> ir.Model:
     if not proto.HasField("graph") or not proto.opset_import:
         cause = explain(content) or "is not an ONNX model, or is truncated. Check the path, or fetch it again."
         raise FileError(f"{path} {cause}")
-    try:
-        model = ir.serde.deserialize_model(proto)
-    except ir.serde.SerdeError as error:
-        raise FileError(f"{path} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+    model = from_proto(proto, str(path))
     folder = Path(path).resolve().parent
     for tensor in tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
@@ -44,10 +43,45 @@ def load_onnx(path: PathLike) -> ir.Model:
     return model
 
 
-def save_onnx(model: ir.Model, path: PathLike, outputs: Outputs | None = None) -> None:
-    """Write `model` atomically, or as one of `outputs`. Large weights go to `path` + `.data`."""
+def from_proto(proto: onnx.ModelProto, what: str = "the model") -> ir.Model:
+    """`proto` is left as it is. An output that holds maps, such as ZipMap's, has no type until it is saved again."""
+    for value in proto.graph.input:
+        if _holds_map(value.type):
+            raise FileError(f"{what} takes a map as its input {value.name!r}. Export it with tensors as its inputs.")
+    maps = {
+        value.name: value.type for value in (*proto.graph.value_info, *proto.graph.output) if _holds_map(value.type)
+    }
+    if maps:
+        proto = copy.copy(proto)
+        for value in (*proto.graph.value_info, *proto.graph.output):
+            if value.name in maps:
+                value.ClearField("type")
+    try:
+        model = ir.serde.deserialize_model(proto)
+    except ir.serde.SerdeError as error:
+        raise FileError(f"{what} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+    for output in model.graph.outputs:
+        if output.name in maps:
+            output.meta[_MAP_TYPE] = maps[output.name].SerializeToString()
+    return model
+
+
+def _holds_map(kind: onnx.TypeProto) -> bool:
+    inner = kind.WhichOneof("value")
+    return inner == "map_type" or (
+        inner in ("sequence_type", "optional_type") and _holds_map(getattr(kind, inner).elem_type)
+    )
+
+
+def external_files(model: ir.Model) -> list[Path]:
+    """The files beside the model that hold its weights."""
+    return list({Path(tensor.path): None for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor)})
+
+
+def save_onnx(model: ir.Model, path: PathLike, outputs: Outputs | None = None, *, external: bool = False) -> None:
+    """Write `model` atomically, or as one of `outputs`. Past 2 GB or if `external`, weights go to `path` + `.data`."""
     streamed = _large_weights(model)
-    is_split = sum(tensor.nbytes for _, tensor in streamed) > LARGEST_SINGLE_FILE
+    is_split = sum(tensor.nbytes for _, tensor in streamed) > (0 if external else LARGEST_SINGLE_FILE)
     proto = without_weights(model)
     with contextlib.ExitStack() as stack:
         outputs = outputs or stack.enter_context(Outputs())
@@ -92,14 +126,20 @@ def check(model: ir.Model) -> None:
 def without_weights(model: ir.Model) -> onnx.ModelProto:
     """The model's message, less the main graph's large initializers."""
     initializers = model.graph.initializers
-    everything = dict(initializers)
+    everything, large = dict(initializers), [name for name, _ in _large_weights(model)]
     try:
-        for name, _ in _large_weights(model):
+        for name in large:
             del initializers[name]
         proto = ir.serde.serialize_model(model)
     finally:
         initializers.clear()
         initializers.update(everything)
+    # Exporters note on a weight where it came from.
+    noted = (everything[name] for name in large if everything[name].metadata_props or everything[name].doc_string)
+    proto.graph.value_info.extend(ir.serde.serialize_value(value) for value in noted if not value.is_graph_input())
+    for value, declared in zip(model.graph.outputs, proto.graph.output, strict=True):
+        if _MAP_TYPE in value.meta:
+            declared.type.ParseFromString(value.meta[_MAP_TYPE])
     return proto
 
 
@@ -137,7 +177,12 @@ def _write_external(
 
 
 def _header(name: str, tensor: ir.TensorProtocol) -> onnx.TensorProto:
-    return onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+    header = onnx.TensorProto(name=name, data_type=tensor.dtype, dims=tensor.shape.numpy())
+    if tensor.doc_string:
+        header.doc_string = tensor.doc_string
+    for key, text in tensor.metadata_props.items():
+        header.metadata_props.add(key=key, value=text)
+    return header
 
 
 def _content(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:

@@ -1,5 +1,6 @@
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 
 from devplace.errors import FileError
@@ -56,3 +57,33 @@ def test_damaged_files_are_named(split_model):
         split_model.write_bytes(content)
         with pytest.raises(FileError, match=words):
             files.load_onnx(split_model)
+
+
+def classifier_with_a_map():
+    scores = onnx.helper.make_tensor_type_proto(onnx.TensorProto.FLOAT, None)
+    maps = onnx.helper.make_sequence_type_proto(onnx.helper.make_map_type_proto(onnx.TensorProto.INT64, scores))
+    node = onnx.helper.make_node("ZipMap", ["x"], ["y"], domain="ai.onnx.ml", classlabels_int64s=[0, 1])
+    x = onnx.helper.make_tensor_value_info("x", onnx.TensorProto.FLOAT, ["N", 2])
+    graph = onnx.helper.make_graph([node], "g", [x], [onnx.helper.make_value_info("y", maps)])
+    return onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("ai.onnx.ml", 1)])
+
+
+def test_an_output_of_maps_is_kept_and_an_input_of_maps_is_named():
+    proto = classifier_with_a_map()
+    assert files.to_proto(files.from_proto(proto).clone()).graph.output == proto.graph.output
+    assert proto == classifier_with_a_map()
+    proto.graph.input[0].type.CopyFrom(proto.graph.output[0].type)
+    with pytest.raises(FileError, match="map as its input 'x'"):
+        files.from_proto(proto)
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_what_an_exporter_noted_on_a_large_weight_is_kept(tmp_path, external):
+    weight = ir.val("w", const_value=ir.tensor(np.ones(1000, "f"), doc_string="trained"), metadata_props={"from": "fc"})
+    node = ir.node("Relu", [weight])
+    graph = ir.Graph([], node.outputs, nodes=[node], initializers=[weight], opset_imports={"": 21})
+    files.save_onnx(ir.Model(graph, ir_version=10), tmp_path / "m.onnx", external=external)
+    model = files.load_onnx(tmp_path / "m.onnx")
+    loaded = model.graph.initializers["w"]
+    assert (loaded.metadata_props, loaded.const_value.doc_string) == ({"from": "fc"}, "trained")
+    assert files.external_files(model) == [tmp_path / "m.onnx.data"] * external
