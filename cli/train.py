@@ -158,8 +158,8 @@ def command(
 
 def _check_profile(profile: Path, out: Path | None, net: Path, init: Path | None, others: list[Path | None]) -> None:
     """The timeline is written last, and must replace neither an input nor a result."""
+    from devplace.files import find_onnx_file
     from devplace.net.loading import model_files
-    from devplace.runtime.sources import find_onnx_file
     from devplace.training.callbacks.saving import FILES
 
     refuse_overwriting([profile], [*model_files(find_onnx_file(net) or net, init), *others])

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 PathLike = str | os.PathLike[str]
 
+ONNX_MODEL = "model.onnx"
+"""What an ONNX model is called in a folder."""
+
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _MAP_FROM_BYTES = 16 << 20
 _CHUNK_BYTES = 2 << 20
@@ -33,6 +36,20 @@ def read_bytes(path: PathLike) -> bytes | mmap.mmap:
             return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+
+
+def find_onnx_file(path: Path) -> Path | None:
+    """The ONNX model that `path` is, or that a folder holds in place of a Caffe2 net, as that of a training run may.
+
+    It is known by name, or by content: it starts with its version number, where a Caffe2 net has its name.
+    """
+    with contextlib.suppress(OSError):
+        if path.is_dir() and not any(path.glob("*.[pP][bB]*")):
+            path /= ONNX_MODEL
+        if path.is_file():
+            with path.open("rb") as file:
+                return path if path.suffix.lower() == ".onnx" or file.read(1) == b"\x08" else None
+    return None
 
 
 def decode_text(content: bytes) -> str:

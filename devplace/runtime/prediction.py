@@ -16,7 +16,7 @@ from devplace.devices import Device
 from devplace.distributed import Communicator, connect, profiled, spawn
 from devplace.distributed.launchers import must_launch
 from devplace.errors import DevplaceWarning, UsageError
-from devplace.files import PathLike
+from devplace.files import PathLike, find_onnx_file
 from devplace.net.loading import model_files
 from devplace.runtime.class_names import Classes, read_class_names
 from devplace.runtime.detection.detections import THRESHOLD, Detections
@@ -27,7 +27,6 @@ from devplace.runtime.feeds import CallPlan, Data, plan_calls
 from devplace.runtime.ort.plan import Assignment
 from devplace.runtime.ort.providers import device_for_rank
 from devplace.runtime.results import Results
-from devplace.runtime.sources import find_onnx_file
 from devplace.runtime.streaming import run_calls
 from devplace.tensors import Array, TensorSpec
 from devplace.tracing import Total

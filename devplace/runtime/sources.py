@@ -17,7 +17,7 @@ from devplace.arguments import as_path
 from devplace.data import ImageOptions
 from devplace.devices.generators import default_generator
 from devplace.errors import ConversionError, DevplaceWarning, FileError, GraphError, UsageError, suggestion
-from devplace.files import PathLike, read_bytes
+from devplace.files import ONNX_MODEL, PathLike, find_onnx_file, read_bytes
 from devplace.net import Model, load, wire
 from devplace.net.loading import model_files
 from devplace.net.readers import reader_outputs
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
-ONNX_MODEL = "model.onnx"
 
 _METADATA_FIELD = 14
 _OLDEST_OPSET = 7
@@ -105,20 +104,6 @@ def source_of(model: "Model | onnx.ModelProto | PathLike", init: PathLike | None
     if isinstance(model, onnx.ModelProto):
         return _Proto(model)
     raise UsageError(f"cannot run a {type(model).__name__}. Give a devplace.Model, an onnx.ModelProto or a path.")
-
-
-def find_onnx_file(path: Path) -> Path | None:
-    """The ONNX model that `path` is, or that a folder holds in place of a Caffe2 net, as that of a training run may.
-
-    It is known by name, or by content: it starts with its version number, where a Caffe2 net has its name.
-    """
-    with contextlib.suppress(OSError):
-        if path.is_dir() and not any(path.glob("*.[pP][bB]*")):
-            path /= ONNX_MODEL
-        if path.is_file():
-            with path.open("rb") as file:
-                return path if path.suffix.lower() == ".onnx" or file.read(1) == b"\x08" else None
-    return None
 
 
 class _Net(ModelSource):

@@ -1,9 +1,10 @@
 """Telling a training net's parts apart: its backward pass, its losses, and the predictions that they judge."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from devplace.net import Op
+from devplace.net import Model, Op
 from devplace.net.versions import Dataflow, Version
 
 _OPTIMIZERS = ("*SGD*", "*Adam", "*Adagrad*", "*Adadelta", "*Ftrl", "*Wngrad", "*Storm", "RmsProp", "Lars", "YellowFin")
@@ -58,6 +59,11 @@ def is_backward(op: Op) -> bool:
     """Whether `op` computes a gradient, starts a backward pass or updates a parameter."""
     gradient = op.is_gradient_op or ("Gradient" in op.type and op.type not in ("StopGradient", "NegateGradient"))
     return gradient or _seeds_gradient(op) or any(fnmatchcase(op.type, pattern) for pattern in _OPTIMIZERS)
+
+
+def without_frees(model: Model) -> Model:
+    """Free only saves memory, and would hide the loss or the prediction that it comes after."""
+    return replace(model, net=replace(model.net, ops=tuple(op for op in model.net.ops if op.type != "Free")))
 
 
 def _seeds_gradient(op: Op) -> bool:

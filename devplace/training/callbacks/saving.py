@@ -7,8 +7,7 @@ from pathlib import Path
 from devplace import tracing
 from devplace.devices import CPU, Stream
 from devplace.errors import FileError, TrainingError, UsageError
-from devplace.files import atomic_write
-from devplace.runtime.sources import ONNX_MODEL
+from devplace.files import ONNX_MODEL, atomic_write
 from devplace.training.callbacks.curves import draw_curves
 from devplace.training.callbacks.metrics import MetricsLog, read_series
 from devplace.training.checkpoints import Checkpoint

@@ -14,13 +14,12 @@ from devplace.editing import strip_training
 from devplace.errors import ConversionError
 from devplace.export import export, infer_signature, input_names
 from devplace.export.signature import make_plan
-from devplace.files import PathLike
+from devplace.files import ONNX_MODEL, PathLike
 from devplace.net import Model, Op, fills
 from devplace.net.readers import reader_outputs
 from devplace.net.roles.outputs import find_outputs
-from devplace.net.roles.training_nets import TrainingNet
+from devplace.net.roles.training_nets import TrainingNet, without_frees
 from devplace.net.versions import Dataflow
-from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.model.source import Forward, Labelled
 
@@ -31,7 +30,7 @@ _SEED_SUFFIX = "_autogen_grad"
 
 class Caffe2Source:
     def __init__(self, model: Model, rules: Sequence[PathLike]) -> None:
-        self._model = model
+        self._model = model = without_frees(model)
         self._export = partial(export, rules=rules)
         self._roles = TrainingNet(model.net.ops, model.weights)
         self._flow = self._roles.flow

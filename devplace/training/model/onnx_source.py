@@ -10,12 +10,12 @@ from onnx_ir.passes.common import ShapeInferencePass
 from devplace.data import ImageOptions
 from devplace.data.samples import Samples
 from devplace.errors import UsageError
+from devplace.files import ONNX_MODEL
 from devplace.graph import Builder, metadata
 from devplace.graph.cleanup import remove_unused
 from devplace.graph.files import save_onnx
 from devplace.graph.nodes import describe
 from devplace.graph.opsets import to_current_opset
-from devplace.runtime.sources import ONNX_MODEL
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.model.source import Forward, Labelled
 from devplace.training.passes.untying import untie

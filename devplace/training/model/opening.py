@@ -9,10 +9,9 @@ import onnx_ir as ir
 
 from devplace.devices import Generator
 from devplace.errors import UsageError
-from devplace.files import PathLike
+from devplace.files import PathLike, find_onnx_file
 from devplace.graph.files import load_onnx
 from devplace.net import Model, load
-from devplace.runtime.sources import find_onnx_file
 from devplace.training.model.caffe2_source import Caffe2Source
 from devplace.training.model.onnx_source import OnnxSource
 from devplace.training.model.source import Source
