@@ -1,103 +1,118 @@
 """`devplace edit`: the ready-made edits."""
 
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from devplace.errors import UsageError
-
 from .console import note, say, say_json
-from .options import InitOption, InputsOption, JsonOption, NetArgument, OutputsOption, parse_inputs, refuse_overwriting
+from .model_options import ModelArgument, PlanNetOption, TextOption, files_to_write, write_model
+from .options import InitOption, InputsOption, JsonOption, OutputsOption, parse_inputs
+
+_caffe2 = partial(typer.Option, rich_help_panel="Deploying a Caffe2 net")
+_tuning = partial(typer.Option, rich_help_panel="Fine-tuning")
 
 
 def command(
-    net: NetArgument,
-    folder: Annotated[Path, typer.Option("-o", "--out", metavar="DIR", help="The folder to write the new nets to.")],
+    path: ModelArgument,
+    out: Annotated[
+        Path,
+        typer.Option(
+            "-o", "--out", metavar="PATH", help="The folder or .onnx file to write.", rich_help_panel="Result"
+        ),
+    ],
     init: InitOption = None,
+    net: PlanNetOption = None,
     inputs: InputsOption = None,
     outputs: OutputsOption = None,
     strip_training: Annotated[
-        bool, typer.Option("--strip-training", help="Drop gradients, optimizers, readers and losses; set test mode.")
+        bool, _caffe2("--strip-training", help="Drop gradients, optimizers, readers and losses; set test mode.")
     ] = False,
     replica: Annotated[
-        int | None, typer.Option("--replica", metavar="N", min=0, help="Keep only gpu_N/, and drop that scope.")
+        int | None, _caffe2("--replica", metavar="N", min=0, help="Keep only gpu_N/, and drop that scope.")
     ] = None,
     new_head: Annotated[
-        int | None, typer.Option("--new-head", metavar="CLASSES", min=1, help="Put on a new, untrained last layer.")
+        int | None,
+        _tuning(
+            "--new-head",
+            metavar="CLASSES",
+            min=1,
+            help="Put on a new, untrained last layer. A detector's background is not counted.",
+        ),
     ] = None,
-    after: Annotated[
-        str | None, typer.Option("--after", metavar="BLOB", help="Put the new head after this blob.")
+    after: Annotated[str | None, _tuning("--after", metavar="BLOB", help="Put the new head after this blob.")] = None,
+    pool: Annotated[
+        str | None,
+        _tuning(
+            "--pool",
+            metavar="mean|first|none",
+            help="In an ONNX model, give the new head the mean of all positions, the first token or each token.",
+        ),
     ] = None,
     freeze: Annotated[
-        str | None, typer.Option("--freeze", metavar="BLOB", help="Keep training from changing anything up to here.")
+        str | None, _tuning("--freeze", metavar="BLOB", help="Keep training from changing anything up to here.")
     ] = None,
     fold_batch_norm: Annotated[
-        bool, typer.Option("--fold-batch-norm", help="Fold SpatialBN and AffineChannel into convolutions.")
+        bool, _caffe2("--fold-batch-norm", help="Fold SpatialBN and AffineChannel into convolutions.")
     ] = False,
-    seed: Annotated[int | None, typer.Option("--seed", metavar="N", min=0, help="The seed of new weights.")] = None,
-    text: Annotated[bool, typer.Option("--text", help="Write .pbtxt files in place of .pb.")] = False,
+    seed: Annotated[int | None, _tuning("--seed", metavar="N", min=0, help="The seed of new weights.")] = None,
+    text: TextOption = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Edit a net, or with no edits convert it between formats.
+    """Edit a Caffe2 net or an ONNX model. With no edits, write a Caffe2 net in another format.
 
-    The edits run in the order of the options below, and take blob names as NET has them. --output and --input cut the
-    net down to what lies between those blobs.
+    --output and --input cut the model down to what lies between those blobs. The edits run in this order: strip, take a
+    replica, cut, put on a head, freeze, fold. All take blob names as MODEL has them.
 
     \b
     Examples:
       devplace edit train_net.pbtxt --init checkpoint.minidb -o deploy --strip-training --fold-batch-norm
       devplace edit resnet50 -o trunk --output gpu_0/pool5
       devplace edit resnet50 -o tune --new-head 5 --freeze gpu_0/pool5
+      devplace edit encoder.onnx -o tune.onnx --new-head 5 --after last_hidden_state --pool first
       devplace edit predictor.minidb -o plain --text
     """
-    if after is not None and new_head is None:
-        raise UsageError("--after says where --new-head goes. Give --new-head CLASSES too.")
+    from devplace.editing import diff, edit
+    from devplace.editing.models import open_model
+    from devplace.editing.outlines import outline
+
     given = parse_inputs(inputs)
+    original = open_model(path, init, net=net, seed=seed)
+    written = files_to_write(original, path, out, text)
+    model = edit(
+        original,
+        strip_training=strip_training,
+        replica=replica,
+        inputs=given,
+        outputs=outputs or (),
+        new_head=new_head,
+        after=after,
+        pool=pool,
+        freeze=freeze,
+        fold_batch_norm=fold_batch_norm,
+        seed=seed,
+    )
+    write_model(model, written, text)
 
-    from devplace import editing
-    from devplace.net import load
-
-    model = original = load(net, init, seed=seed)
-    suffix = ".pbtxt" if text else ".pb"
-    written = [folder / f"predict_net{suffix}", folder / f"init_net{suffix}"]
-    refuse_overwriting([*written, folder / "value_info.json"], original.files)
-    if strip_training:
-        model = editing.strip_training(model, outputs or ())
-    if replica is not None:
-        model = editing.take_replica(model, replica, keep_scope=True)
-    if given or outputs:
-        editor = editing.Editor(model, given)
-        editor.cut(list(given), outputs or ())
-        model = editor.model()
-    if new_head is not None:
-        model = editing.new_head(model, new_head, after=after)
-    if freeze is not None:
-        model = editing.freeze(model, freeze)
-    if fold_batch_norm:
-        model = editing.fold_batch_norm(model)
-    if replica is not None:
-        model = editing.take_replica(model, replica)
-    model.save(folder, text=text)
-
-    before, now = (Counter(op.type for op in each.net.walk()) for each in (original, model))
+    result = outline(model)
+    before, now = (Counter(op.type for op in each.net.walk()) for each in (outline(original), result))
     if fold_batch_norm and (left := now["SpatialBN"] + now["AffineChannel"]):
         note(f"norms not folded: {left}. One must be in test mode, and the only user of a convolution's result.")
-    report = {
-        "files": written,
-        "operators": now.total(),
-        "weights": len(model.weights),
-        "outputs": model.net.external_outputs,
-        "removed": dict(before - now),
-        "added": dict(now - before),
-    }
+    results = result.net.external_outputs
     if as_json:
-        say_json(report)
+        counts = {"operators": now.total(), "weights": len(result.weights), "outputs": results}
+        say_json({"files": written, **counts, "removed": dict(before - now), "added": dict(now - before)})
         return
-    say(f"wrote {written[0]} and {written[1].name}: {now.total()} operators, {len(model.weights)} weights")
-    for label, counts in (("removed", before - now), ("added", now - before)):
-        if counts:
-            say(f"{label}: {', '.join(f'{count} {type}' for type, count in counts.most_common())}")
-    if model.net.external_outputs:
-        say(f"outputs: {', '.join(model.net.external_outputs)}")
+    names = " and ".join([str(written[0]), *(each.name for each in written[1:])])
+    say(f"wrote {names}: {now.total()} operators, {len(result.weights)} weights")
+    for label, changed in (("removed", before - now), ("added", now - before)):
+        if changed:
+            say(f"{label}: {', '.join(f'{count} {type}' for type, count in changed.most_common())}")
+    # With no other edit to rename or rescale weights, these are the head's.
+    for found in diff(original, model) if new_head and not (fold_batch_norm or replica is not None) else ():
+        if found.part == "weight" and found.change != "removed":
+            say(found)
+    if results:
+        say(f"outputs: {', '.join(results)}")

@@ -1,46 +1,49 @@
-"""`devplace inspect`: what a net holds."""
+"""`devplace inspect`: what a model holds."""
 
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from devplace.errors import WORDING
+
 from .console import format_bytes, say, say_json, say_table
-from .options import InitOption, InputsOption, JsonOption, NetArgument, OutputsOption, RulesOption, parse_inputs
+from .model_options import ModelArgument, PlanNetOption
+from .options import InitOption, InputsOption, JsonOption, OutputsOption, RulesOption, parse_inputs
 
 if TYPE_CHECKING:
-    from devplace.export.summary import Summary
+    from devplace.editing import Summary
     from devplace.tensors import TensorSpec
+
+_listing = partial(typer.Option, rich_help_panel="Listings")
 
 
 def command(
-    net: NetArgument,
+    path: ModelArgument,
     init: InitOption = None,
+    net: PlanNetOption = None,
     inputs: InputsOption = None,
     outputs: OutputsOption = None,
-    list_ops: Annotated[
-        bool, typer.Option("--ops", help="List each operator, with the shapes that it writes.")
-    ] = False,
-    list_weights: Annotated[bool, typer.Option("--weights", help="List each weight.")] = False,
+    list_ops: Annotated[bool, _listing("--ops", help="List each operator, with the shapes that it writes.")] = False,
+    list_weights: Annotated[bool, _listing("--weights", help="List each weight.")] = False,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Show a net's inputs, outputs, operators, parameters and devices, and anything that would stop it.
+    """Show a model's inputs, outputs, operators, parameters and devices, and anything that would stop it.
 
     \b
     Examples:
       devplace inspect model/
+      devplace inspect model.onnx --ops --weights
       devplace inspect predict_net.pbtxt --init init_net.pb --input data:1x3x224x224 --ops
     """
-    from devplace.net import load
+    from devplace.editing import inspect
+    from devplace.editing.models import open_model
 
     fed = parse_inputs(inputs)
-    model = load(net, init)
-
-    from devplace.export.summary import summarize
-
-    summary = summarize(model, fed, outputs, rules or ())
+    summary = inspect(open_model(path, init, net=net), fed, outputs or (), rules=rules or ())
     if as_json:
         say_json(_report(summary))
         return
@@ -50,26 +53,24 @@ def command(
     if list_ops:
         rows = (
             (op.type, device, ", ".join(op.inputs), ", ".join(op.outputs), ", ".join(str(s or "?") for s in results))
-            for op, device, results in summary.steps
+            for op, device, results in summary.operators
         )
         say_table(("OPERATOR", "DEVICE", "READS", "WRITES", "TENSORS"), rows)
         say()
-    count, size = _parameters(summary)
+    if summary.facts:
+        say(f"Model:      {', '.join(f'{name} {text}' for name, text in summary.facts.items())}")
     say(f"Operators:  {_listed(summary.op_counts)}")
-    say(f"Devices:    {_listed(Counter(step.device for step in summary.steps))}")
-    say(f"Parameters: {count:,} in {len(summary.weights)} weights ({format_bytes(size)})")
-    for title, findings in (("Misplaced blobs", summary.misplaced), ("It does not convert as it is", summary.problems)):
+    say(f"Devices:    {_listed(summary.devices)}")
+    size = format_bytes(summary.parameter_bytes)
+    say(f"Parameters: {summary.parameters:,} in {len(summary.weights)} weights ({size})")
+    trouble = "ONNX's checker finds fault with it" if summary.facts else "It does not convert as it is"
+    for title, findings in (("Misplaced blobs", summary.misplaced), (trouble, summary.problems)):
         if findings:
-            say("\n  - ".join([f"\n{title}:", *findings]))
+            say("\n  - ".join([f"\n{title}:", *map(WORDING.get(), findings)]))
 
 
 def _listed(counts: Counter[str]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.most_common()) or "none"
-
-
-def _parameters(summary: "Summary") -> tuple[int, int]:
-    sizes = [(spec.nbytes or 0, spec.dtype.itemsize) for spec in summary.weights.values()]
-    return sum(size // item for size, item in sizes), sum(size for size, _ in sizes)
 
 
 def _tensors(specs: Mapping[str, "TensorSpec | None"]) -> list[dict[str, object]]:
@@ -79,7 +80,6 @@ def _tensors(specs: Mapping[str, "TensorSpec | None"]) -> list[dict[str, object]
 
 
 def _report(summary: "Summary") -> dict[str, object]:
-    count, size = _parameters(summary)
     operators = [
         {
             "type": op.type,
@@ -88,17 +88,18 @@ def _report(summary: "Summary") -> dict[str, object]:
             "inputs": op.inputs,
             "outputs": _tensors(dict(zip(op.outputs, results, strict=False))),
         }
-        for op, device, results in summary.steps
+        for op, device, results in summary.operators
     ]
     return {
         "inputs": _tensors(summary.inputs),
         "outputs": _tensors(summary.outputs),
         "weights": _tensors(summary.weights),
-        "parameters": count,
-        "parameter_bytes": size,
+        "parameters": summary.parameters,
+        "parameter_bytes": summary.parameter_bytes,
         "operator_counts": summary.op_counts,
-        "devices": Counter(step.device for step in summary.steps),
+        "devices": summary.devices,
         "operators": operators,
         "misplaced": summary.misplaced,
-        "problems": summary.problems,
+        "problems": list(map(WORDING.get(), summary.problems)),
+        "facts": summary.facts,
     }

@@ -1,5 +1,6 @@
-"""`devplace place`: rewrite a net for a device, and explain the result."""
+"""`devplace place`: plan a model for a device, and explain the result."""
 
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,13 +9,13 @@ import typer
 from devplace.errors import DevplaceError, UsageError
 
 from .console import format_bytes, note, say, say_json, say_table, warn
+from .model_options import ModelArgument, PlanNetOption, TextOption, files_to_write, write_model
 from .options import (
     FallbackOption,
     InitOption,
     InputsOption,
     InputSpecs,
     JsonOption,
-    NetArgument,
     OutputsOption,
     RulesOption,
     parse_inputs,
@@ -24,63 +25,76 @@ from .options import (
 if TYPE_CHECKING:
     from devplace.net import Model
     from devplace.placement import Explanation
-    from devplace.placement.report import Step
+    from devplace.placement.explanation import PlacedOp
     from devplace.placement.request import BlobSpecs
 
 
+_where = partial(typer.Option, rich_help_panel="Placement")
+_result = partial(typer.Option, rich_help_panel="Result")
+
+
 def command(
-    net: NetArgument,
-    device: Annotated[str, typer.Option("--device", metavar="DEVICE", help="cpu, cuda:N, hip:N or ideep.")],
+    path: ModelArgument,
+    device: Annotated[
+        str,
+        _where("--device", metavar="DEVICE", help="cpu or cuda:N; for Caffe2 also hip:N or ideep, for ONNX webgpu."),
+    ],
     out: Annotated[
-        Path | None, typer.Option("-o", "--out", metavar="DIR", help="Write the nets here. Without it, only explain.")
+        Path | None,
+        _result("-o", "--out", metavar="PATH", help="The folder or .onnx file to write. Without it, only explain."),
     ] = None,
     init: InitOption = None,
+    net: PlanNetOption = None,
     fallback: FallbackOption = None,
     inputs: InputsOption = None,
     outputs: OutputsOption = None,
     minimize_copies: Annotated[
-        bool, typer.Option("--minimize-copies", help="Move cheap operators to the CPU where that saves traffic.")
+        bool, _where("--minimize-copies", help="Move cheap operators to the CPU where that saves traffic.")
     ] = False,
-    picture: Annotated[Path | None, typer.Option("--draw", metavar="FILE", help="Draw the result as an SVG.")] = None,
-    text: Annotated[bool, typer.Option("--text", help="Write the nets as text.")] = False,
+    picture: Annotated[Path | None, _result("--draw", metavar="FILE", help="Draw the result as an SVG.")] = None,
+    text: TextOption = False,
     rules: RulesOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Rewrite a Caffe2 net for a device, and explain each fallback and copy. The device need not be present.
+    """Plan a Caffe2 net or an ONNX model for a device, and explain each fallback and copy. The device may be absent.
 
     \b
     Examples:
       devplace place model/ --device cuda:0 -o on_gpu/ --draw placed.svg
       devplace place model/ --device cuda:0 --fallback TopK --fallback '!GenerateProposals' --minimize-copies
+      devplace place model.onnx --device cuda:0 --fallback NonMaxSuppression -o placed.onnx
       devplace place on_gpu/ --device cpu -o on_cpu/
     """
     from devplace.devices import Device
+    from devplace.editing.models import open_model
     from devplace.files import Outputs
-    from devplace.net import load
+    from devplace.net import Model
     from devplace.placement import draw, explain, place
 
     target, fed = Device.parse(device), parse_inputs(inputs)
     if picture is not None and picture.suffix.lower() != ".svg":
         raise UsageError(f"--draw writes SVG, so name the file {picture.stem}.svg.")
-    model = load(net, init)
-    nets = [out / f"{name}_net.{'pbtxt' if text else 'pb'}" for name in ("predict", "init")] if out else []
-    refuse_overwriting([*nets, picture, out and out / "value_info.json"], [*model.files, *(rules or ())])
-    specs = _specs_finder(fed, rules or [])
+    model = open_model(path, init, net=net)
+    nets = files_to_write(model, path, out, text, rules or ())
+    refuse_overwriting([picture], [path, init, *(rules or ())])
+    specs = _specs_finder(fed, rules or []) if isinstance(model, Model) else None
+    if rules and specs is None:
+        raise UsageError("--rules converts a Caffe2 net's operators, and this is an ONNX model. Leave it out.")
     placed = place(
         model, target, fallback or (), inputs=fed, outputs=outputs or (), minimize_copies=minimize_copies, specs=specs
     )
-    explanation = explain(placed, specs(placed))
+    explanation = explain(placed, specs(placed)) if specs and isinstance(placed, Model) else explain(placed, inputs=fed)
     with Outputs() as files:
         if picture is not None:
             with files.open(picture) as file:
                 file.write(draw(explanation, format_bytes).encode())
-        if out is not None:
-            placed.save(out, text=text)
+        if nets:
+            write_model(placed, nets, text)
     if as_json:
         say_json({"device": str(target), **_report(explanation)})
     else:
         _print(explanation)
-    if written := [str(path) for path in (*nets, picture) if path]:
+    if written := [str(each) for each in (*nets, picture) if each]:
         note(f"wrote {', '.join(written)}")
 
 
@@ -104,7 +118,7 @@ def _specs_finder(inputs: InputSpecs, rules: list[Path]) -> "BlobSpecs":
 
 
 def _report(explanation: "Explanation") -> dict[str, object]:
-    def copies(steps: "list[Step]") -> list[dict[str, object]]:
+    def copies(steps: "list[PlacedOp]") -> list[dict[str, object]]:
         return [
             {
                 "blob": step.label,

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from devplace.devices import Device, Generator, Stream, device_scope, stream
-    from devplace.editing import Editor, NetBuilder
+    from devplace.editing import Editor, NetBuilder, inspect
     from devplace.errors import DevplaceError, DevplaceWarning
     from devplace.export import to_onnx
     from devplace.net import Model, Net, Op, load
@@ -30,6 +30,7 @@ __all__ = [
     "Trainer",
     "batched",
     "device_scope",
+    "inspect",
     "load",
     "place",
     "predict",
@@ -40,7 +41,7 @@ __all__ = [
 # Resolved on first use: importing onnx alone takes about a second.
 _NAMES_BY_PACKAGE = {
     "devices": ("Device", "Generator", "Stream", "device_scope", "stream"),
-    "editing": ("Editor", "NetBuilder"),
+    "editing": ("Editor", "NetBuilder", "inspect"),
     "errors": ("DevplaceError", "DevplaceWarning"),
     "export": ("to_onnx",),
     "net": ("Model", "Net", "Op", "load"),

@@ -14,7 +14,7 @@ PACKAGES = """autodiff data devices distributed editing errors export graph net 
     training""".split()
 # Users receive these and do not construct them.
 HANDED_OUT = """Assignment Communicator Dataset Detections DeviceTensor Difference Evaluation Event Explanation Export
-    KernelTable Node OpContext Part Prediction Progress Result Signature Step Total Value""".split()
+    KernelTable Node OpContext Part Prediction Progress Result Signature Step Summary Total Value""".split()
 
 
 def parameters_of(thing):

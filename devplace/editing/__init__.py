@@ -6,20 +6,24 @@ from devplace.editing.comparing import Difference, diff
 from devplace.editing.deploying import strip_training
 from devplace.editing.editor import Editor
 from devplace.editing.folding import fold_batch_norm
+from devplace.editing.inspecting import Summary, inspect
 from devplace.editing.joining import join
+from devplace.editing.ready_made import edit, freeze, new_head
 from devplace.editing.replicas import take_replica
 from devplace.editing.sequence import Node
-from devplace.editing.transfer import freeze, new_head
 
 __all__ = [
     "Difference",
     "Editor",
     "NetBuilder",
     "Node",
+    "Summary",
     "diff",
+    "edit",
     "fold_batch_norm",
     "freeze",
     "initializers",
+    "inspect",
     "join",
     "new_head",
     "strip_training",

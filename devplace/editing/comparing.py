@@ -1,31 +1,41 @@
 """Comparing two models' structure and weights."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from operator import attrgetter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from devplace.devices import Device
 from devplace.editing.alignment import matches
+from devplace.editing.models import own_model
+from devplace.editing.outlines import Outline, outline
 from devplace.errors import UsageError
 from devplace.files import array_chunks
 from devplace.net import Argument, Model, Net, Op
 from devplace.net.fills import is_fill, is_quantized, joins_parts
-from devplace.net.model import require_model
+from devplace.net.kinds import AnyModel
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, TensorSpec
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
 
 _PAIRING_KEYS = (attrgetter("type", "outputs"), attrgetter("type"))
 
 
 class Difference(NamedTuple):
-    """One way in which the second model differs from the first."""
+    """One way in which the second model differs from the first. `str` gives it as a line of text.
+
+    Attributes:
+        part: `inputs`, `outputs`, `operator`, `weight` or `init operator`; in ONNX also `function` or `metadata`.
+        change: `added`, `removed` or `changed`.
+        subject: The operator, the weight or the key.
+        detail: What about it differs.
+    """
 
     part: str
-    """inputs, outputs, operator, weight or init operator."""
     change: str
-    """added, removed or changed."""
     subject: str
     detail: str = ""
 
@@ -33,34 +43,73 @@ class Difference(NamedTuple):
         return f"{self.change} {self.part}{self.subject and ' '}{self.subject}{self.detail and ': '}{self.detail}"
 
 
-def diff(first: Model, second: Model, *, tolerance: float = 0.0) -> list[Difference]:
-    """How `second` differs from `first`. Weights count as equal where no element is further off than `tolerance`."""
-    require_model(first, "first")
-    require_model(second, "second")
+def diff(first: AnyModel, second: AnyModel, *, tolerance: float = 0.0) -> list[Difference]:
+    """Compare two models' inputs, outputs, operators, devices and weights.
+
+    Args:
+        first: A Caffe2 `Model`, or an ONNX model as a `ModelProto`, an `onnx_ir.Model` or a path.
+        second: Another model of the same kind.
+        tolerance: Weights count as equal where no element is further off than this.
+
+    Returns:
+        How `second` differs from `first`. The list is empty if it does not.
+
+    Raises:
+        UsageError: One is a Caffe2 net and the other an ONNX model, or the tolerance is negative.
+        FileError: A path does not hold a model.
+    """
     if not tolerance >= 0:
         raise UsageError(f"the tolerance cannot be {tolerance}. Give zero or more.")
-    return [
-        *_declarations(first, second),
-        *_operators("operator", first.net, second.net),
-        *_weights(first, second, tolerance),
-        *_operators("init operator", _computing(first), _computing(second)),
-    ]
+    old, new = own_model(first, name="first"), own_model(second, name="second")
+    if isinstance(old, Model) and isinstance(new, Model):
+        init = _operators("init operator", _computing(old), _computing(new))
+        return [*_shared_parts(outline(old), outline(new), tolerance, _fill_changes(old, new)), *init]
+    if isinstance(old, Model) or isinstance(new, Model):
+        raise UsageError("a Caffe2 net cannot be compared with an ONNX model. Convert the net first, and compare that.")
+    return [*_shared_parts(outline(old), outline(new), tolerance, {}), *_onnx_parts(old, new)]
 
 
-def _declarations(first: Model, second: Model) -> Iterator[Difference]:
-    rows = {
-        "inputs": (_inputs(first), _inputs(second)),
-        "outputs": (list(first.net.external_outputs), list(second.net.external_outputs)),
-    }
-    for part, (old, new) in rows.items():
+def _shared_parts(first: Outline, second: Outline, tolerance: float, notes: Mapping[str, str]) -> Iterator[Difference]:
+    for part, old, new in (("inputs", first.inputs, second.inputs), ("outputs", first.outputs, second.outputs)):
         if old != new:
             yield Difference(part, "changed", "", f"{', '.join(old) or 'none'} -> {', '.join(new) or 'none'}")
+    yield from _operators("operator", first.net, second.net)
+    for name in dict.fromkeys([*first.weights, *second.weights]):
+        if name not in first.weights or name not in second.weights:
+            change, holder = ("removed", first) if name in first.weights else ("added", second)
+            yield Difference("weight", change, repr(name), str(TensorSpec.of(holder.weights[name])))
+        elif any(details := [_array_change(first.weights[name], second.weights[name], tolerance), notes.get(name)]):
+            yield Difference("weight", "changed", repr(name), "; ".join(filter(None, details)))
 
 
-def _inputs(model: Model) -> list[str]:
-    made, specs = set(Dataflow(model.init.ops).written), model.value_info
-    free = Dataflow(model.net.ops).free()
-    return [f"{blob} {specs[blob]}" if blob in specs else blob for blob in free if blob in specs or blob not in made]
+def _onnx_parts(first: "ir.Model", second: "ir.Model") -> Iterator[Difference]:
+    from devplace.editing.onnx.outlines import facts_of, net_of
+
+    old_bodies, new_bodies = (
+        {".".join(filter(None, key)): net_of(function.graph) for key, function in model.functions.items()}
+        for model in (first, second)
+    )
+    for name in dict.fromkeys([*old_bodies, *new_bodies]):
+        if name not in old_bodies or name not in new_bodies:
+            yield Difference("function", "removed" if name in old_bodies else "added", repr(name))
+        elif changes := list(_nested_changes(old_bodies[name], new_bodies[name])):
+            yield Difference("function", "changed", repr(name), "; ".join(changes))
+    old, new = ({**model.metadata_props, **facts_of(model)} for model in (first, second))
+    for key in dict.fromkeys([*old, *new]):
+        if old.get(key) != new.get(key):
+            change = "added" if key not in old else "removed" if key not in new else "changed"
+            detail = " -> ".join(_shortened(repr(facts[key])) for facts in (old, new) if key in facts)
+            yield Difference("metadata", change, repr(key), detail)
+
+
+def _nested_changes(first: Net, second: Net) -> Iterator[str]:
+    yield from map(str, _operators("operator", first, second))
+    for part, old, new in (
+        ("inputs", first.external_inputs, second.external_inputs),
+        ("outputs", first.external_outputs, second.external_outputs),
+    ):
+        if old != new:
+            yield f"{part} {list(old)} -> {list(new)}"
 
 
 def _operators(part: str, first: Net, second: Net) -> Iterator[Difference]:
@@ -101,7 +150,7 @@ def _changes(old: Op, new: Op, first: Net, second: Net) -> Iterator[str]:
     for name in dict.fromkeys([*old.args, *new.args]):
         before, after = old.argument(name), new.argument(name)
         if before and after and before.n and after.n:
-            yield from (f"in {name}, {found}" for found in _operators("operator", before.n, after.n))
+            yield from (f"in {name}, {found}" for found in _nested_changes(before.n, after.n))
         elif before != after:
             yield f"{name} {_shown(before)} -> {_shown(after)}"
 
@@ -114,24 +163,25 @@ def _shown(argument: Argument | None) -> str:
     if argument is None:
         return "unset"
     text = "a net" if argument.n else f"{len(argument.nets)} nets" if argument.nets else repr(argument.value)
+    return _shortened(text)
+
+
+def _shortened(text: str) -> str:
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
-def _weights(first: Model, second: Model, tolerance: float) -> Iterator[Difference]:
+def _fill_changes(first: Model, second: Model) -> dict[str, str]:
+    """What the fills of each weight say beside its values."""
     old_makers, new_makers = _last_writers(first), _last_writers(second)
-    for name in dict.fromkeys([*first.weights, *second.weights]):
-        if name not in first.weights or name not in second.weights:
-            change, model = ("removed", first) if name in first.weights else ("added", second)
-            yield Difference("weight", change, repr(name), str(TensorSpec.of(model.weights[name])))
-            continue
-        old, new = old_makers[name], new_makers[name]
-        details = [_array_change(first.weights[name], second.weights[name], tolerance)]
+    changes = {}
+    for name in filter(second.weights.__contains__, first.weights):
+        old, new, details = old_makers[name], new_makers[name], []
         if _quantization(old) != _quantization(new):
             details.append(f"scale and zero point {_quantization(old)} -> {_quantization(new)}")
         if (was := _device(old, first.init)) != (now := _device(new, second.init)):
             details.append(f"device {was} -> {now}")
-        if any(details):
-            yield Difference("weight", "changed", repr(name), "; ".join(filter(None, details)))
+        changes[name] = "; ".join(details)
+    return changes
 
 
 def _array_change(old: Array, new: Array, tolerance: float) -> str:
@@ -140,10 +190,11 @@ def _array_change(old: Array, new: Array, tolerance: float) -> str:
     count, largest = 0, 0.0
     for was, now in zip(array_chunks(old), array_chunks(new), strict=True):
         differs = (was != now) & ((was == was) | (now == now))  # NaN equals NaN here.
-        if old.dtype.kind == "O":
+        if old.dtype.kind in "OSU":
             count += int(differs.sum())
         elif differs.any():
-            gaps = np.abs(was[differs].astype(np.float64) - now[differs])
+            wide = np.complex128 if old.dtype.kind == "c" else np.float64
+            gaps = np.abs(was[differs].astype(wide) - now[differs].astype(wide))
             gaps = np.where(np.isnan(gaps), np.inf, gaps)
             count += int(differs.sum() if tolerance == 0 else (gaps > tolerance).sum())
             largest = max(largest, float(gaps.max()))

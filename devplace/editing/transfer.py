@@ -1,20 +1,18 @@
-"""Getting a trained net ready to learn another task: a new head, and a frozen trunk."""
+"""Getting a trained Caffe2 net ready to learn another task: a new head, and a frozen trunk."""
 
 import math
 
 import numpy as np
 
-from devplace.devices.generators import Generator
 from devplace.editing.deploying import in_test_mode
 from devplace.editing.editor import Editor
+from devplace.editing.first_values import xavier
 from devplace.editing.forms import form_fault
 from devplace.editing.sequence import Node
-from devplace.errors import NetError, UsageError
+from devplace.errors import NetError
 from devplace.net import Model, Op
-from devplace.net.model import require_model
 from devplace.net.roles.outputs import bookkeeping_outputs
 from devplace.net.roles.training_nets import is_backward
-from devplace.tensors import Array
 
 _LAYERS = ("FC", "Conv", "Conv1D", "Conv2D", "Conv3D")
 # These work on any number of classes.
@@ -25,72 +23,56 @@ _ANY_WIDTH = {
 }
 
 
-def new_head(model: Model, classes: int, *, after: str | None = None) -> Model:
-    """A classifier for `classes` classes, whose last layer has new random weights, drawn from the model's seed.
-
-    By default the last FC or Conv before the first output changes its width, and every blob keeps its name. With
-    `after`, all that follows that blob makes way for an FC and a Softmax, which write `logits` and `prob`; a feature
-    map whose size is free is averaged first.
-    """
-    require_model(model)
-    if classes < 1:
-        raise UsageError(f"a head cannot have {classes} classes. Give a positive number.")
-    _refuse_training_net(model, "put a new head on")
+def with_new_head(model: Model, classes: int, after: str | None, seed: int) -> Model:
     editor = Editor(model)
     if after is None:
-        _widen(editor, _last_layer(editor), classes, model.seed)
+        _widen(editor, _last_layer(editor), classes, seed)
     else:
-        _add_classifier(editor, after, classes, model.seed)
+        _add_classifier(editor, after, classes, seed)
     return editor.model()
 
 
-def freeze(model: Model, up_to: str) -> Model:
-    """Keep training from changing anything on which the blob `up_to` depends.
-
-    A StopGradient goes on every value that leaves that trunk, skip connections and shared weights included, and the
-    trunk's batch norm and dropout go into test mode. The net computes what it did in test mode.
-    """
-    require_model(model)
-    _refuse_training_net(model, "freeze")
+def frozen(model: Model, up_to: str) -> Model:
+    refuse_training_net(model, "freeze")
     editor = Editor(model)
     trunk = editor.ancestors(up_to)
     if not trunk:
         raise NetError(f"nothing comes before {up_to!r}, so there is nothing to freeze. Name a later blob.")
-    frozen = set(trunk)
+    inside = set(trunk)
     for node in trunk:
         if node.type != "StopGradient" and (deployed := in_test_mode(node.op)) != node.op:
-            frozen.remove(node)
-            frozen.update(editor.replace(node, deployed))
+            inside.remove(node)
+            inside.update(editor.replace(node, deployed))
     for node in editor:
-        if node not in frozen:
+        if node not in inside:
             continue
         for blob in node.inputs:
             if editor.is_constant(blob):
-                _stop_gradient(editor, blob, editor.consumers(blob, at=node), frozen)
+                _stop_gradient(editor, blob, editor.consumers(blob, at=node), inside)
         for index, blob in enumerate(node.outputs if node.type != "StopGradient" else ()):
             readers = node.consumers(index)
-            if editor.producer(blob) is node and frozen.isdisjoint(readers) and (readers or blob == up_to):
+            if editor.producer(blob) is node and inside.isdisjoint(readers) and (readers or blob == up_to):
                 if [reader.type for reader in readers] != ["StopGradient"]:
                     editor.insert_after(node, Op.make("StopGradient", blob, blob))
             else:
-                _stop_gradient(editor, blob, readers, frozen)
+                _stop_gradient(editor, blob, readers, inside)
     return editor.model()
 
 
-def _stop_gradient(editor: Editor, blob: str, readers: list[Node], frozen: set[Node]) -> None:
+def _stop_gradient(editor: Editor, blob: str, readers: list[Node], inside: set[Node]) -> None:
     for reader in readers:
-        if reader not in frozen and reader.type != "StopGradient":
+        if reader not in inside and reader.type != "StopGradient":
             try:
                 editor.insert_before(reader, Op.make("StopGradient", blob, editor.fresh_name(f"{blob}_frozen")))
             except NetError:  # The reader overwrites the blob, and must find it under that name.
                 editor.insert_before(reader, Op.make("StopGradient", blob, blob))
 
 
-def _refuse_training_net(model: Model, verb: str) -> None:
+def refuse_training_net(model: Model, verb: str) -> None:
     if op := next(filter(is_backward, model.net.ops), None):
         raise NetError(
             f"cannot {verb} a net that has its own backward pass: {op} is part of one. "
-            "Strip the training parts first (--strip-training)."
+            "Strip the training parts first, with `strip_training=True`."
         )
 
 
@@ -122,13 +104,13 @@ def _last_layer(editor: Editor) -> Node:
 
 
 def _no_head(reason: str) -> NetError:
-    return NetError(f"cannot find a last layer to replace: {reason}. Name the blob to put the head after (--after).")
+    return NetError(f"cannot find a last layer to replace: {reason}. Name the blob to put it after with `after=`.")
 
 
 def _widen(editor: Editor, layer: Node, classes: int, seed: int) -> None:
     weight, *bias = (editor.unshare(blob, layer) for blob in layer.inputs[1:])
     row = editor.weights[weight].shape[layer.args.get("axis_w", 1) :]
-    editor.set_weight(weight, _draw(weight, (classes, *row), seed), resize=True)
+    editor.set_weight(weight, xavier(weight, (classes, *row), seed), resize=True)
     for name in bias:
         editor.set_weight(name, np.zeros(classes), resize=True)
     editor.set_args(layer, axis_w=None)
@@ -153,17 +135,11 @@ def _add_classifier(editor: Editor, features: str, classes: int, seed: int) -> N
     if spec is None or not sizes or known != sizes:
         raise NetError(
             f"cannot tell how many features {features!r} has for each sample: it is {spec or 'of unknown shape'}. "
-            "Give the shapes of the net's inputs (--input), or choose another blob."
+            "Give the shapes of the net's inputs with `inputs=`, or choose another blob."
         )
     logits, weight, bias, prob = map(editor.fresh_name, ("logits", "logits_w", "logits_b", "prob"))
     last = editor.producer(features)
-    editor.add_weight(weight, _draw(weight, (classes, math.prod(known)), seed).astype(spec.dtype), beside=last)
+    editor.add_weight(weight, xavier(weight, (classes, math.prod(known)), seed).astype(spec.dtype), beside=last)
     editor.add_weight(bias, np.zeros(classes, spec.dtype), beside=last)
     ops.append(Op.make("FC", [ops[0].outputs[0] if ops else features, weight, bias], logits))
     editor.insert_after(features, *ops, Op.make("Softmax", logits, prob))
-
-
-def _draw(name: str, shape: tuple[int, ...], seed: int) -> Array:
-    """XavierFill's values, drawn here so that every program that runs the net sees the same ones."""
-    bound = math.sqrt(3 / max(math.prod(shape[1:]), 1))
-    return Generator(seed).derive("new head", name).numpy().uniform(-bound, bound, shape).astype(np.float32)

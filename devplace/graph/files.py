@@ -60,10 +60,25 @@ def from_proto(proto: onnx.ModelProto, what: str = "the model") -> ir.Model:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         raise FileError(f"{what} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+    _put_in_order(model, what)
     for output in model.graph.outputs:
         if output.name in maps:
             output.meta[_MAP_TYPE] = maps[output.name].SerializeToString()
     return model
+
+
+def _put_in_order(model: ir.Model, what: str) -> None:
+    """ONNX Runtime takes nodes in any order, and so do we."""
+    read = (value for node in model.graph.all_nodes() for value in node.inputs)
+    for value in (*read, *model.graph.outputs):
+        if value is not None and value.producer() is None and not (value.is_graph_input() or value.is_initializer()):
+            raise FileError(
+                f"{what} uses {value.name!r}, which no node, input or dense weight gives. Export the model again."
+            )
+    try:
+        model.graph.sort()
+    except ValueError:
+        raise FileError(f"{what} is not a valid ONNX model: its nodes form a cycle. Export it again.") from None
 
 
 def _holds_map(kind: onnx.TypeProto) -> bool:

@@ -10,6 +10,8 @@ from devplace.graph import metadata
 
 # ONNX Runtime turns these into a weight and a Cast before it looks for kernels.
 _REPLACED_ON_LOADING = ("Constant", "CastLike")
+_REASON = "devplace.fallback"
+_PINNED = "pinned in the model"
 
 
 def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | FallbackList = ()) -> dict[ir.Node, str]:
@@ -30,8 +32,8 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
         labels = (node.op_type, _own_name(node), *source_operator(node))
         if reason := listed.reason(*labels):
             return reason
-        if was_split and is_pinned(node) and not listed.frees(*labels):
-            return "pinned in the model"
+        if was_split and _is_pinned_by_choice(node) and not listed.frees(*labels):
+            return _PINNED
         return None if kernels is None else _missing_kernel(node, model, kernels)
 
     # Outer nodes come first.
@@ -41,12 +43,32 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
             reasons[node] = own_reason
             reasons.update(dict.fromkeys(_inner_nodes(node), f"inside a {node.op_type} that is on the CPU"))
     for node in nodes:
-        node.metadata_props[metadata.DEVICE] = str(CPU if node in reasons else device)
         if node in reasons:
-            node.metadata_props[metadata.LAYER_ANNOTATION] = str(CPU)
+            pin(node, node.metadata_props.get(_REASON, _PINNED) if reasons[node] == _PINNED else reasons[node])
         else:
+            node.metadata_props[metadata.DEVICE] = str(device)
             node.metadata_props.pop(metadata.LAYER_ANNOTATION, None)
+            node.metadata_props.pop(_REASON, None)
     return reasons
+
+
+def pin(node: ir.Node, reason: str) -> None:
+    """The reason travels with the node, so that a saved model still explains itself."""
+    node.metadata_props.update({metadata.DEVICE: str(CPU), metadata.LAYER_ANNOTATION: str(CPU), _REASON: reason})
+
+
+def device_of(node: ir.Node) -> Device:
+    """The CPU where nothing was planned."""
+    return CPU if is_pinned(node) else Device.parse(node.metadata_props.get(metadata.DEVICE) or CPU)
+
+
+def reason_of(node: ir.Node) -> str | None:
+    return node.metadata_props.get(_REASON, _PINNED) if is_pinned(node) else None
+
+
+def _is_pinned_by_choice(node: ir.Node) -> bool:
+    """A kernel that was missing may exist on another device, or once the node has another opset or type."""
+    return is_pinned(node) and not node.metadata_props.get(_REASON, "").startswith(("no kernel", "inside a"))
 
 
 def is_pinned(node: ir.Node) -> bool:

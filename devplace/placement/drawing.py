@@ -12,7 +12,7 @@ from html import escape
 from typing import NamedTuple
 
 from devplace.devices import CPU
-from devplace.placement.report import Explanation, Step
+from devplace.placement.explanation import Explanation, PlacedOp
 
 _ROW, _BOX_HEIGHT = 27, 20
 _BOX_WIDTH, _LANE_SHIFT = 250, 56
@@ -72,7 +72,7 @@ def draw(explanation: Explanation, format_bytes: Callable[[int], str] = "{:,} B"
     return "\n".join(parts)
 
 
-def _box(step: Step, colours: tuple[str, str], format_bytes: Callable[[int], str]) -> _Box:
+def _box(step: PlacedOp, colours: tuple[str, str], format_bytes: Callable[[int], str]) -> _Box:
     op, nesting = step.op, "\u2502 " * step.depth
     # What a nested net reads and writes is drawn at its own operators.
     reads, writes = (op.inputs[:1], ()) if op.type in ("If", "While", "Do") else (op.inputs, op.outputs)

@@ -1,7 +1,7 @@
 """The pass that moves cheap operators to the CPU where that saves traffic."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -28,7 +28,8 @@ _CHEAP = frozenset(
 )
 # What starting a copy costs, as the bytes that the bus moves meanwhile. It also settles ties by number of copies.
 _LATENCY_BYTES = 4096
-_HOST, _DEVICE = "host", "device"
+HOST, DEVICE = "host", "device"
+REASON = "cheap, and less is copied with it on the CPU"
 
 
 class _Tensor(NamedTuple):
@@ -49,14 +50,13 @@ def minimize_copies(model: Model, request: Request) -> Model:
     movable = {position for position, op in enumerate(ops) if op.type in _CHEAP and device_of(op) != CPU}
     if not movable:
         return model
-    moved = _host_side(list(_tensors(model, request, movable)))
+    moved = cheapest_on_host(_tensors(model, request, movable))
     host = Device("cpu", node=request.device.node)
-    reason = "cheap, and less is copied with it on the CPU"
-    placed = (on_device(op, host, reason) if position in moved else op for position, op in enumerate(ops))
+    placed = (on_device(op, host, REASON) if position in moved else op for position, op in enumerate(ops))
     return replace(model, net=replace(model.net, ops=tuple(placed)))
 
 
-def _tensors(model: Model, request: Request, movable: set[int]) -> Iterator[_Tensor]:
+def _tensors(model: Model, request: Request, movable: set[int]) -> Iterator[tuple[TensorSpec | None, set[int | str]]]:
     flow = Dataflow(model.net.ops)
     inputs = host_inputs(model, request)
     ends: dict[Version, set[int | str]] = {}
@@ -64,27 +64,35 @@ def _tensors(model: Model, request: Request, movable: set[int]) -> Iterator[_Ten
         first = first_accesses(Net((op,)))
         for version in flow.reads[position] + flow.writes[position]:
             if access := first.get(version.blob):
-                side = _HOST if access.device == CPU else position if position in movable else _DEVICE
+                side = HOST if access.device == CPU else position if position in movable else DEVICE
                 ends.setdefault(version, set()).add(side)
     for version in (*(Version(blob, 0) for blob in inputs), *map(flow.final, host_outputs(model, inputs))):
-        ends.setdefault(version, set()).add(_HOST)
+        ends.setdefault(version, set()).add(HOST)
     # Weights are filled where they are read, at no cost to a run.
     constants = set(net_effects(model.init).writes) - inputs
-    sizes = _sizes(request.specs(model) if request.specs else {})
-    unknown = max(sizes.values(), default=0)
+    specs = request.specs(model) if request.specs else {}
     for version, sides in ends.items():
-        settled = {_HOST, _DEVICE} <= sides or sides <= {_HOST, _DEVICE}
-        if not settled and not (version.number == 0 and version.blob in constants):
-            yield _Tensor(sizes.get(version, unknown) + _LATENCY_BYTES, sides)
+        if not (version.number == 0 and version.blob in constants):
+            yield specs.get(version), sides
 
 
-def _sizes(specs: Mapping[Version, TensorSpec]) -> dict[Version, int]:
-    """Bytes for one item of a batch. With other free sizes, nothing is known."""
-    return {
-        version: math.prod(dim for dim in spec.shape if isinstance(dim, int)) * spec.dtype.itemsize
-        for version, spec in specs.items()
-        if spec.shape is not None and all(isinstance(dim, int) for dim in spec.shape[1:])
-    }
+def cheapest_on_host(tensors: Iterable[tuple[TensorSpec | None, set[int | str]]]) -> set[int]:
+    """The positions of the operators to move. Each tensor comes with its `ends`, as `_Tensor` has them."""
+    sized = [(_size(spec), sides) for spec, sides in tensors]
+    unknown = max((size for size, _ in sized if size is not None), default=0)
+    open_ended = [
+        _Tensor((unknown if size is None else size) + _LATENCY_BYTES, sides)
+        for size, sides in sized
+        if not ({HOST, DEVICE} <= sides or sides <= {HOST, DEVICE})
+    ]
+    return {end for end in _host_side(open_ended) if isinstance(end, int)}
+
+
+def _size(spec: TensorSpec | None) -> int | None:
+    """Bytes for one item of a batch. With other dynamic sizes, nothing is known."""
+    if spec is None or spec.shape is None or not all(isinstance(dim, int) for dim in spec.shape[1:]):
+        return None
+    return math.prod(dim for dim in spec.shape if isinstance(dim, int)) * spec.dtype.itemsize
 
 
 def _host_side(tensors: list[_Tensor]) -> set[Hashable]:
@@ -94,21 +102,21 @@ def _host_side(tensors: list[_Tensor]) -> set[Hashable]:
     # Operators that share no tensor do not affect each other, and many small cuts are faster than a large one.
     regions: networkx.utils.UnionFind[Hashable] = networkx.utils.UnionFind()
     for tensor in tensors:
-        regions.union(*tensor.ends - {_HOST, _DEVICE})
+        regions.union(*tensor.ends - {HOST, DEVICE})
     by_region: dict[Hashable, list[_Tensor]] = {}
     for tensor in tensors:
-        by_region.setdefault(regions[next(iter(tensor.ends - {_HOST, _DEVICE}))], []).append(tensor)
+        by_region.setdefault(regions[next(iter(tensor.ends - {HOST, DEVICE}))], []).append(tensor)
 
     moved: set[Hashable] = set()
     for region in by_region.values():
-        if not any(_HOST in tensor.ends for tensor in region):
+        if not any(HOST in tensor.ends for tensor in region):
             continue
         graph: networkx.DiGraph[Hashable] = networkx.DiGraph()
-        graph.add_nodes_from((_HOST, _DEVICE))
+        graph.add_nodes_from((HOST, DEVICE))
         for index, tensor in enumerate(region):
             # Edges with no capacity cannot be cut, so all paths between the tensor's ends share the one that can.
             graph.add_edge((index, "in"), (index, "out"), capacity=tensor.cost)
             graph.add_edges_from(edge for end in tensor.ends for edge in ((end, (index, "in")), ((index, "out"), end)))
         # Of several minimum cuts, networkx gives the one with the smallest side for the sink.
-        moved |= networkx.minimum_cut(graph, _DEVICE, _HOST, flow_func=networkx.flow.boykov_kolmogorov)[1][1]
+        moved |= networkx.minimum_cut(graph, DEVICE, HOST, flow_func=networkx.flow.boykov_kolmogorov)[1][1]
     return moved

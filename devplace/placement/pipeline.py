@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from typing import cast
 
 from devplace.arguments import as_input_specs, as_names, wrong_type
 from devplace.devices import Device
 from devplace.errors import NetError, UsageError, suggestion
+from devplace.files import PathLike
 from devplace.garbage import rare_collections
 from devplace.net import Model
-from devplace.net.model import require_model
+from devplace.net.kinds import WANTED_MODEL, ModelT
 from devplace.placement import assignment, hints, insertion, mincut, removal
-from devplace.placement.request import BlobSpecs, Request
+from devplace.placement.request import BlobSpecs, Request, is_onnx_model
 from devplace.placement.twins import names_in
 from devplace.registry import Registry
-from devplace.tensors import InputSpecs
+from devplace.tensors import GivenInputs
 
 Pass = Callable[[Model, Request], Model]
 
@@ -33,23 +35,56 @@ for _pass in _ORDER:
 
 @rare_collections()
 def place(
-    model: Model,
+    model: ModelT | PathLike,
     device: str | Device,
     fallback: str | Iterable[str] = (),
     *,
-    inputs: InputSpecs | None = None,
+    inputs: GivenInputs | None = None,
     outputs: Sequence[str] = (),
     minimize_copies: bool = False,
     specs: BlobSpecs | None = None,
     passes: Sequence[str | Pass] | None = None,
-) -> Model:
-    """A model that computes the same on `device`. Its inputs and outputs are on the host, under their own names.
+) -> ModelT:
+    """Plan a model for a device, and keep on the CPU whatever cannot or should not run there.
 
-    `fallback` adds to and removes from the operators that stay on the CPU. `inputs` names blobs that are fed although
-    the init net fills them, and `outputs` declares more outputs. `minimize_copies` weighs tensors by `specs`, for which
-    `devplace.export.blob_specs` serves. `passes` replaces the usual ones, by name or as functions.
+    A Caffe2 net gets device options and the copies between them. An ONNX model gets pins, which `Executor` and
+    `Trainer` honour, and keeps the pins that it had. Inputs and outputs stay on the host, under their own names.
+
+    Args:
+        model: A Caffe2 `Model`, or an ONNX model as a `ModelProto`, an `onnx_ir.Model` or a path. It is not changed.
+        device: Such as `cuda:0`. It need not be present.
+        fallback: The operators to keep on the CPU, by type, name or glob. A leading `!` takes one off the list.
+        inputs: Shapes, or dtypes and shapes, by name. In a Caffe2 net these blobs are fed even if the init net fills
+            them.
+        outputs: More blobs of a Caffe2 net to declare as outputs.
+        minimize_copies: Move cheap operators to the CPU where fewer bytes are then copied.
+        specs: Gives the shapes of a Caffe2 net's blobs, as `devplace.export.blob_specs` does. They weigh the copies,
+            and show which sums can stay on `ideep`.
+        passes: For a Caffe2 net, the passes to run in place of the usual ones, by name or as functions.
+
+    Returns:
+        A `Model` for a Caffe2 net, an `onnx_ir.Model` for one of those, and otherwise a `ModelProto`.
+
+    Raises:
+        DeviceError: The device is unknown, or this kind of model cannot name it.
+        NetError: A Caffe2 net has no blob that `inputs` or `outputs` names.
+        UsageError: An argument has the wrong type, or is for the other kind of model.
     """
-    require_model(model)
+    if is_onnx_model(model):
+        from devplace.graph import user_models
+        from devplace.placement.onnx_models import place_onnx
+
+        if outputs:
+            raise UsageError("placing leaves an ONNX model's outputs as they are. Choose them with `devplace edit`.")
+        if specs is not None or passes is not None:
+            raise UsageError("`specs=` and `passes=` are for Caffe2 nets. Leave them out for an ONNX model.")
+        pinned = user_models.private_copy(model)
+        place_onnx(
+            pinned, Device.parse(device), as_names("fallback", fallback), as_input_specs(inputs), minimize_copies
+        )
+        return cast(ModelT, user_models.in_the_form_of(model, pinned))
+    if not isinstance(model, Model):
+        raise wrong_type("model", model, WANTED_MODEL)
     target = Device.parse(device)
     target.to_option()  # Raises for a device that a Caffe2 net cannot name.
     if not (specs is None or callable(specs)):
@@ -59,12 +94,11 @@ def place(
     if passes is None:
         passes = [step for step in _ORDER if minimize_copies or step is not mincut.minimize_copies]
     elif minimize_copies:
-        raise UsageError("minimize_copies has no effect when the passes are given. List it among them.")
-    if outputs or inputs:
-        model = _with_boundary(model, request, outputs)
+        raise UsageError("`minimize_copies=True` has no effect with `passes=`. List it among them.")
+    placed: Model = _with_boundary(model, request, outputs) if outputs or inputs else model
     for step in [passes] if isinstance(passes, str) or callable(passes) else passes:
-        model = (step if callable(step) else PASSES.resolve(step))(model, request)
-    return model
+        placed = (step if callable(step) else PASSES.resolve(step))(placed, request)
+    return cast(ModelT, placed)
 
 
 def _with_boundary(model: Model, request: Request, outputs: Sequence[str]) -> Model:

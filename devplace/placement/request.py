@@ -20,3 +20,11 @@ class Request:
     """Blobs that the caller feeds even if the init net fills them, as `to_onnx` takes them."""
     specs: BlobSpecs | None = None
     """Gives the types and shapes of a model's blobs, for the passes that weigh sizes."""
+
+
+def is_onnx_model(given: object) -> bool:
+    if isinstance(given, Model):
+        return False
+    from devplace.graph.user_models import is_onnx  # Importing onnx takes a second.
+
+    return is_onnx(given)

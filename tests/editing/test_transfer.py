@@ -54,7 +54,7 @@ def test_caffe2_computes_each_kind_of_head(digits):
 
 def test_a_head_whose_width_something_depends_on_is_refused():
     model = model_of("FC x w b > y", "Softmax y > p", "Add y b > z", outputs="p z", w=[[1]], b=[0])
-    with pytest.raises(NetError, match=r"Add.*may depend on the width.*--after"):
+    with pytest.raises(NetError, match=r"Add.*may depend on the width.*`after=`"):
         new_head(model, 3)
 
 
@@ -95,5 +95,5 @@ def test_a_frozen_net_computes_the_same_in_caffe2(digits):
 
 @pytest.mark.parametrize("edit", [lambda model: new_head(model, 2), lambda model: freeze(model, "conv2")])
 def test_a_net_with_its_own_backward_pass_is_refused(edit):
-    with pytest.raises(NetError, match="--strip-training"):
+    with pytest.raises(NetError, match="strip_training=True"):
         edit(devplace.load(Path(__file__).with_name("recorded") / "fused_softmax"))
