@@ -9,6 +9,12 @@ from devplace.net.layers import layer_weights
 from devplace.net.ops import Argument, Net, Op
 from devplace.net.versions import net_effects
 
+# A Load is refused wherever its weights are used.
+_WITHOUT_EFFECT = frozenset(
+    """Assert Barrier Checkpoint CloseBlobsQueue EnforceFinite EnqueueBlobs Load Print ResetCounter ResetCursor Save
+    Snapshot Summarize""".split()
+)
+
 # The lists through which an operator ties the blobs of its nested net to its own, and the kind of their items.
 _BINDINGS: dict[str, dict[str, type]] = {
     "Do": {"inner_blobs": str, "outer_blobs_idx": int},
@@ -81,6 +87,14 @@ def check_without_weights(net: Net, init_file: Path) -> None:
             f"{init_file} is empty, but the net needs the weights {_some(wanted)}. Download or export it again; "
             "to feed them, pass the net alone."
         )
+
+
+def check_init_effects(init: Net, path: Path) -> None:
+    """Only what an init net writes is followed, so an operator that names no output would vanish."""
+    for op in init.walk():
+        if not (op.outputs or op.nested_nets or op.type in _WITHOUT_EFFECT):
+            message = f"{path}: {op} is never run, so any weight that it would load or change keeps its first value."
+            warnings.warn(f"{message} Pass a checkpoint of the result with `init=`.", DevplaceWarning, stacklevel=3)
 
 
 def check_alone(net: Net, net_file: Path) -> None:

@@ -80,6 +80,7 @@ def load(
         init_net = _read_init(init_content, main)
         checks.check_pair(main, init_net, net_content.path, init_content.path)
     checks.check_bindings(init_net, (init_content or net_content).path)
+    checks.check_init_effects(init_net, (init_content or net_content).path)
     checks.check_filled_size(main, net_content.path)
     checks.check_filled_size(init_net, (init_content or net_content).path)
     return Model(

@@ -191,7 +191,13 @@ def _by_original(weights: Mapping[str, Array], original_of: Mapping[str, str]) -
 def _weight_places(init: Net) -> dict[str, tuple[int, ...]]:
     """The positions of the operators that make each weight: one fill, or the several that `fill_ops` can give."""
     places: dict[str, tuple[int, ...]] = {}
+    aliased: dict[str, str] = {}
     for position, op in enumerate(init.ops):
+        # Writing to an alias changes the blob whose storage it shares.
+        for blob in aliased.keys() & op.outputs:
+            places.pop(aliased[blob], None)
+        if op.type.startswith("Alias") and op.inputs and op.outputs and op.inputs != op.outputs:
+            aliased[op.outputs[0]] = aliased.get(op.inputs[0], op.inputs[0])
         if fills.is_fill(op):
             places[op.outputs[0]] = (position,)
         elif fills.joins_parts(op) and all(len(places.get(part, ())) == 1 for part in op.inputs):

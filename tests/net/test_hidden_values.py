@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from devplace import Device, DevplaceError, DevplaceWarning, Editor, Op, place, to_onnx
+from devplace import Device, DevplaceError, DevplaceWarning, Editor, Op, load, place, to_onnx
 from devplace.export import infer_signature, input_names
 from tests.support.small_models import blank, model_of
 
@@ -70,6 +70,7 @@ def test_two_inputs_behind_one_kind_of_placeholder_are_both_fed(fill, declared):
         (blank("data", 4, 3), blank("offsets", 4, 2)),
         (given("data", np.zeros((4, 3))), given("offsets", np.zeros((4, 2)))),
         (given("offsets", np.zeros((1, 1))),),
+        (given("data", np.ones((4, 3))), given("offsets", np.ones((4, 2)))),
     ],
 )
 def test_what_may_be_a_second_input_is_named_and_can_be_fed(placeholders):
@@ -82,3 +83,22 @@ def test_what_may_be_a_second_input_is_named_and_can_be_fed(placeholders):
 def test_a_constant_with_values_is_not_suspected():
     with warnings.catch_warnings(action="error"):
         assert input_names(two_inputs(blank("data", 1), given("offsets", np.ones(2)))) == ["data"]
+
+
+def test_a_saved_batch_beside_another_input_is_named():
+    with pytest.warns(DevplaceWarning, match="'data' looks like an input"):
+        assert input_names(two_inputs(given("data", np.ones((4, 3))))) == ["offsets"]
+
+
+def test_an_init_operator_that_names_no_output_is_pointed_out():
+    model = model_of(
+        FC, w=(2, 3), b=(2,), init=[Op.make("Print", "w", ()), Op.make("Python", "w", (), token="restore")]
+    )
+    with pytest.warns(DevplaceWarning, match=r"Python .* is never run") as caught:
+        load(*model.to_netdefs())
+    assert len(caught) == 1
+
+
+def test_a_fill_that_changes_through_an_alias_is_no_weight():
+    changing = [Op.make("Alias", "w", "view"), Op.make("Scale", "view", "view", scale=2.0)]
+    assert list(model_of(FC, w=(2, 3), b=(2,), init=changing).weights) == ["b"]

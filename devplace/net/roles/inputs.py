@@ -75,11 +75,14 @@ def find_dummies(model: Model, read: Collection[str], expected: Mapping[str, Exp
 
 def _may_be_placeholder(fill: Op, placeholders: Collection[Op], is_data: bool) -> bool:
     """`placeholders` are the fills of the inputs found so far, and `is_data` says that it stands where data does."""
-    if _is_stand_in(fill):
+    if is_data or _is_stand_in(fill):
         return True
-    if is_data:
-        return bool(placeholders) or not fills.is_given(fill) or _is_blank(fill)
-    return _is_blank(fill) and any(other.type == fill.type and _is_blank(other) for other in placeholders)
+    if _is_blank(fill):
+        return any(other.type == fill.type and _is_blank(other) for other in placeholders)
+    # A checkpoint of a whole workspace holds the last batch of every input.
+    shape = fill.args.get("shape", [])
+    batches = {other.args["shape"][0] for other in placeholders if fills.is_given(other) and other.args.get("shape")}
+    return fills.is_given(fill) and len(shape) > 1 and shape[0] > 1 and shape[0] in batches
 
 
 def _is_blank(fill: Op) -> bool:
