@@ -1,20 +1,38 @@
 """Whole models with their gradients added."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
+from devplace.autodiff.reach import between, is_real, rule_of
 from devplace.autodiff.rules.common import filled_like
-from devplace.autodiff.walk import backpropagate, is_real
+from devplace.autodiff.walk import backpropagate
 from devplace.errors import GraphError, UsageError, suggestion
 from devplace.graph import Builder, Value
 from devplace.graph.files import to_proto
+from devplace.graph.nodes import operator_of, values_read
 from devplace.graph.opsets import to_current_opset
+
+# Where their course is known before the graph runs, these give way to cheaper nodes, though they have rules.
+_SIMPLIFIED = ("ConcatFromSequence", "If", "SequenceAt")
 
 
 def vjp(proto: onnx.ModelProto, *, output: str, wrt: Sequence[str]) -> onnx.ModelProto:
-    """A copy of `proto` with the input `<output>_grad` and, for each name in `wrt`, the output `<name>_grad`."""
+    """Add a vector-Jacobian product to a model.
+
+    Args:
+        proto: The model. It is left as it is.
+        output: The name of the floating-point value to differentiate.
+        wrt: The names of the inputs, initializers or intermediate values to differentiate by.
+
+    Returns:
+        A copy in opset 21, with the input `<output>_grad` and, for each name in `wrt`, the output `<name>_grad`.
+
+    Raises:
+        UsageError: An argument has the wrong type.
+        GraphError: A name is unknown or taken, or an operator between `wrt` and `output` has no gradient.
+    """
     if not isinstance(proto, onnx.ModelProto):
         raise UsageError(f"vjp takes an onnx.ModelProto, not a {type(proto).__name__}. Get one from devplace.to_onnx.")
     if isinstance(wrt, str):
@@ -27,21 +45,59 @@ def vjp(proto: onnx.ModelProto, *, output: str, wrt: Sequence[str]) -> onnx.Mode
 
 
 def differentiate(model: ir.Model, output: str, wrt: Mapping[str, str], *, seed: str | None = None) -> ir.Model:
-    """`model` with more outputs: for each `name: gradient_name` of `wrt`, the gradient of `output` by `name`.
+    """Add gradients to a model in memory, without copying its weights.
 
-    `seed` names a new input, shaped like `output`, that holds the gradient of `output` itself. Without one it is 1.
-    A value that `output` does not depend on gets zeros. Gradient nodes carry the source and the pin of their forward
-    node. The model is consumed: use only the result.
+    Gradient nodes carry the source and the pin of their forward node.
+
+    Args:
+        model: The model. It is consumed: use only the result.
+        output: The name of the floating-point value to differentiate.
+        wrt: For each value to differentiate by, the name of the new output that holds its gradient. A value that
+            `output` does not depend on gets zeros.
+        seed: The name of a new input, shaped like `output`, that holds the gradient of `output` itself. Without
+            one, the sum of `output` is differentiated.
+
+    Returns:
+        The model in opset 21, with the new outputs.
+
+    Raises:
+        GraphError: A name is unknown or taken, or an operator between `wrt` and `output` has no gradient.
     """
     model = to_current_opset(model)
     _require_free_names(model.graph, [*wrt.values(), *filter(None, [seed])])
-    g = Builder.from_model(model)
+    g = _with_differentiable_nodes(model, output, wrt)
     result, *variables = (_real_value(g, name) for name in (output, *wrt))
     start = filled_like(result, 1) if seed is None else g.input(seed, result.dtype, result.known_shape)
-    gradients = backpropagate(result, start, variables)
-    for name, variable, gradient in zip(wrt.values(), variables, gradients, strict=True):
-        g.output(name, filled_like(variable, 0) if gradient is None else gradient)
+    totals = backpropagate(g, [(result, start)], variables)
+    for name, variable in zip(wrt.values(), variables, strict=True):
+        g.output(name, totals[variable.ir] if variable.ir in totals else filled_like(variable, 0))
     return g.finish()
+
+
+def _with_differentiable_nodes(model: ir.Model, output: str, wrt: Collection[str]) -> Builder:
+    """On the gradient's way, a node that has no rule gives way to its definition in simpler operators."""
+    values = ir.convenience.create_value_mapping(model.graph)
+    variables = [values[name] for name in wrt if name in values]
+    for variable in variables:
+        if variable.graph is not None and variable.graph is not model.graph:
+            _move_to_main_graph(variable, model.graph)
+    varying = between(variables, [values[output]] if output in values else [])
+    aside = {
+        node
+        for node in model.graph.all_nodes()
+        if varying.isdisjoint(node.outputs) or varying.isdisjoint(values_read(node))
+    }
+
+    def inline(node: ir.Node) -> bool:
+        return node not in aside and (rule_of(node) is None or operator_of(node) in _SIMPLIFIED)
+
+    return Builder.from_model(model, inline=inline)
+
+
+def _move_to_main_graph(value: ir.Value, main: ir.Graph) -> None:
+    if value.graph is None or not value.is_initializer():
+        raise GraphError(f"{value.name!r} is computed inside a branch or a loop. Name a value of the main graph.")
+    main.register_initializer(value.graph.initializers.pop(value.name or ""))
 
 
 def _require_free_names(graph: ir.Graph, names: Sequence[str]) -> None:
@@ -59,6 +115,8 @@ def _real_value(g: Builder, name: str) -> Value:
         graph = g.model.graph
         known = (value.name or "" for value in (*graph.inputs, *graph.outputs, *graph.initializers.values()))
         raise GraphError(f"{error}{suggestion(name, known)}") from None
+    if value.items is not None:
+        raise GraphError(f"{name!r} is a sequence. Name one of the tensors in it.")
     if not is_real(value.ir):
         raise GraphError(f"{name!r} is {value.spec}, and only floating-point values have gradients. Leave it out.")
     return value

@@ -1,56 +1,62 @@
 """The reverse walk."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from inspect import signature
 
 import onnx_ir as ir
 
-from devplace.autodiff.rules import GRADIENT_RULES, no_gradient
+from devplace.autodiff.reach import between, rule_of
 from devplace.autodiff.rules.common import combine
 from devplace.errors import GraphError
-from devplace.graph import Builder, Value, metadata
-from devplace.graph.derivatives import Gradients, Rule, Step, attached_rule
-from devplace.graph.nodes import attributes_of, describe, lineage, operator_of, values_read
+from devplace.graph import Builder, Value
+from devplace.graph.derivatives import Gradients, Step
+from devplace.graph.nodes import attributes_of, describe, lineage, values_read
+
+Totals = dict[ir.Value, Value]
 
 
-def backpropagate(result: Value, seed: Value, variables: Sequence[Value]) -> Gradients:
-    """The gradient of `result` by each variable; None where there is no path between them."""
-    g = result.g
-    varying = {variable.ir for variable in variables}
-    path = []
-    for node in g.model.graph:
-        if not varying.isdisjoint(values_read(node)) and _rule_of(node) is not no_gradient:
-            varying.update(filter(is_real, node.outputs))
-            path.append(node)
+def backpropagate(
+    g: Builder,
+    seeds: Iterable[tuple[Value, Value]],
+    variables: Iterable[Value],
+    *,
+    leaves: Collection[ir.Value] = (),
+    deferred: Collection[tuple[ir.Node, int]] = (),
+) -> Totals:
+    """The gradients of all values between `variables` and the results in `seeds`, in the builder's current graph.
 
-    totals = {result.ir: seed}
-    for node in reversed(path):
-        if not any(output in totals for output in node.outputs):
+    `seeds` pairs each result with its own gradient. The walk ends at `leaves`, and the caller sees to the inputs in
+    `deferred` itself. A value without a path to a result has no entry.
+    """
+    totals: Totals = {}
+    for result, seed in seeds:
+        _add(totals, result, seed)
+    varying = between([variable.ir for variable in variables], totals, leaves=leaves)
+    for node in reversed(list(g.graph)):
+        if not any(output in totals and output in varying and output not in leaves for output in node.outputs):
             continue
         inputs = values_read(node)
-        step = Step(g, node, [totals.get(output) for output in node.outputs], [value in varying for value in inputs])
+        needed = [value in varying and (node, position) not in deferred for position, value in enumerate(inputs)]
+        if not any(needed):
+            continue
+        step = Step(g, node, [totals.get(output) for output in node.outputs], needed)
         with g.annotated(lineage(node)):
-            for value, gradient in zip(inputs, _apply_rule(step, inputs), strict=False):
-                if value in varying and gradient is not None:
-                    _take_shape(g, gradient, value)
-                    totals[value] = combine("Add", totals[value], gradient) if value in totals else gradient
-    return [totals.get(variable.ir) for variable in variables]
+            for value, gradient, is_needed in zip(inputs, _apply_rule(step, inputs), needed, strict=False):
+                if is_needed and value is not None and gradient is not None:
+                    _add(totals, g.wrap(value), gradient)
+    return totals
 
 
-def is_real(value: ir.Value) -> bool:
-    """A value of unknown type counts, so that no path is dropped in silence."""
-    return value.dtype is None or value.dtype.is_floating_point()
-
-
-def _rule_of(node: ir.Node) -> Rule | None:
-    if node.metadata_props.get(metadata.STOP_GRADIENT):
-        return no_gradient
-    return attached_rule(node) or GRADIENT_RULES.get(operator_of(node))
+def _add(totals: Totals, value: Value, gradient: Value) -> None:
+    # A gradient has its value's shape. Saying so spares later rules the checks for broadcasting at run time.
+    if value.known_shape is not None:
+        value.g.refine(gradient, value.known_shape)
+    totals[value.ir] = combine("Add", totals[value.ir], gradient) if value.ir in totals else gradient
 
 
 def _apply_rule(step: Step, inputs: Sequence[ir.Value | None]) -> Gradients:
     node = step.node
-    if (rule := _rule_of(node)) is None:
+    if (rule := rule_of(node)) is None:
         raise GraphError(
             f"there is no gradient rule for {describe(node)}. Freeze the weights before it, put a StopGradient "
             "behind it, or add a rule to devplace.autodiff.GRADIENT_RULES."
@@ -65,9 +71,3 @@ def _apply_rule(step: Step, inputs: Sequence[ir.Value | None]) -> Gradients:
         return rule(*arguments, **attributes)
     except GraphError as error:
         raise GraphError(f"cannot differentiate {describe(node)}: {str(error).rstrip('.')}.") from None
-
-
-def _take_shape(g: Builder, gradient: Value, value: ir.Value) -> None:
-    """A gradient has its value's shape. Saying so spares later rules the checks for broadcasting at run time."""
-    if (shape := g.wrap(value).known_shape) is not None:
-        g.refine(gradient, shape)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import ChainMap
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,11 +14,15 @@ from numpy.typing import ArrayLike, DTypeLike
 
 import devplace
 from devplace.errors import GraphError
-from devplace.graph import inference, metadata, operands, peepholes
+from devplace.graph import inference, metadata, operands, peepholes, shapes, sizes
+from devplace.graph.adoption import Adoption, declared_spec
 from devplace.graph.cleanup import remove_unused
+from devplace.graph.control import exact_spec
 from devplace.graph.folding import Folder
 from devplace.graph.names import Names
-from devplace.graph.value import UNNAMED, Operand, Size, Value
+from devplace.graph.nodes import is_random
+from devplace.graph.symbols import UNNAMED, Symbols
+from devplace.graph.value import Operand, SequenceSpec, Size, Value
 from devplace.tensors import Array, Dim, TensorSpec
 
 OPSET = 21
@@ -26,7 +30,6 @@ IR_VERSION = 10
 
 _LONGEST_SHARED_CONSTANT = 64
 _SOURCE_KEYS = (metadata.SOURCE_TYPE, metadata.SOURCE_NAME, metadata.SOURCE_OUTPUT)
-_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial", "Dropout")
 
 
 class Builder:
@@ -47,10 +50,13 @@ class Builder:
         self._built: ChainMap[Hashable, list[Value]] = ChainMap()
         self._annotations: dict[str, str] = {}
         self._folder = Folder()
-        self._symbols = itertools.count()
+        self._successor: ir.Node | None = None
+        self._input_sizes: dict[Dim, tuple[Value, int]] = {}
+        self.symbols = Symbols()
+        self.adoption = Adoption(self)
 
     @classmethod
-    def from_model(cls, model: ir.Model) -> Builder:
+    def from_model(cls, model: ir.Model, *, inline: Callable[[ir.Node], bool] | None = None) -> Builder:
         """A builder that appends to `model`, in place. Initializers that are not inputs count as constants."""
         self = cls()
         self.model, self._graph = model, model.graph
@@ -59,19 +65,29 @@ class Builder:
                 self._value_names.holders[value.name or ""] = value
                 self._labelled.add(value)
             self._node_names.holders.update((node.name or "", node) for node in graph)
-        for node in model.graph:
-            # Where inference fails, the declared types stand, and `wrap` raises for a value that has none.
-            with contextlib.suppress(GraphError):
-                self._adopt(node)
+        for value in model.graph.inputs:
+            if isinstance(value.type, ir.TensorType):
+                for axis, size in enumerate(self.wrap(value).known_shape or ()):
+                    self._input_sizes.setdefault(size, (self.wrap(value), axis))
+        self.adoption = Adoption(self, inline, self._input_sizes)
+        self.adoption.add_graph(model.graph)
+        self.adoption = Adoption(self, None, self._input_sizes)
         return self
+
+    @property
+    def graph(self) -> ir.Graph:
+        """The graph that new nodes go to."""
+        return self._graph
 
     def wrap(self, value: ir.Value) -> Value:
         """What the builder knows of a value of its model."""
         if value not in self._values:
-            if value.const_value is not None and not value.is_graph_input():
-                self._remember(value, TensorSpec.of(array := value.const_value.numpy()), array)
-            elif value.dtype is not None and isinstance(value.type, ir.TensorType):
-                self._remember(value, TensorSpec(value.dtype.numpy(), _declared_shape(value)))
+            if (tensor := value.const_value) is not None and not value.is_graph_input():
+                # Reading packed weights as an array would unpack them.
+                array = None if _is_packed(tensor.dtype) else tensor.numpy()
+                self.declare(value, TensorSpec(tensor.dtype.numpy(), tuple(tensor.shape.numpy())), array)
+            elif (spec := declared_spec(value)) is not None:
+                self.declare(value, spec)
             else:
                 raise GraphError(f"the type of {value.name!r} is not known. Run ONNX's shape inference on the model.")
         return self._values[value]
@@ -83,8 +99,11 @@ class Builder:
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[Dim] | None) -> Value:
         """An input of the graph being built: the model's, which keeps exactly this name, or a subgraph's."""
-        value = self._remember(ir.Value(), TensorSpec(np.dtype(dtype), None if shape is None else tuple(shape)))
-        self._name(value.ir, name, exactly=self._graph is self.model.graph)
+        return self.typed_input(name, TensorSpec(np.dtype(dtype), None if shape is None else tuple(shape)))
+
+    def typed_input(self, name: str, spec: TensorSpec) -> Value:
+        value = self.declare(ir.Value(), spec)
+        self.name(value.ir, name, exactly=self._graph is self.model.graph)
         self._graph.inputs.append(value.ir)
         return value
 
@@ -97,16 +116,16 @@ class Builder:
         key = (array.dtype, array.shape, array.tobytes()) if is_shared else None
         if key in self._constants:
             return self._constants[key]
-        value = self._remember(ir.Value(const_value=ir.Tensor(array)), TensorSpec.of(array), array)
-        self._name(value.ir, name or "const", is_label=name is not None or is_shared)
+        value = self.declare(ir.Value(const_value=ir.Tensor(array)), TensorSpec.of(array), array)
+        self.name(value.ir, name or "const", is_label=name is not None or is_shared)
         if is_shared:
             self._constants[key] = value
         return value
 
     def parameter(self, name: str, array: Array) -> Value:
         """An initializer that training may change: it keeps exactly this name, and nothing is folded through it."""
-        value = self._remember(ir.Value(const_value=ir.Tensor(array)), TensorSpec.of(array))
-        self._name(value.ir, name, exactly=True)
+        value = self.declare(ir.Value(const_value=ir.Tensor(array)), TensorSpec.of(array))
+        self.name(value.ir, name, exactly=True)
         self.model.graph.register_initializer(value.ir)
         return value
 
@@ -144,21 +163,44 @@ class Builder:
         self, op_type: str, inputs: Sequence[Value | None], attributes: Sequence[ir.Attr], specs: Sequence[TensorSpec]
     ) -> list[Value]:
         """A node exactly as given, unchecked, whose outputs have these types."""
-        results = [self._remember(ir.Value(), spec) for spec in specs]
+        results = [self.declare(ir.Value(), spec) for spec in specs]
         node = ir.Node(
             "",
             op_type,
             [None if value is None else value.ir for value in inputs],
             attributes,
             outputs=[result.ir for result in results],
-            metadata_props=dict(self._annotations),
         )
-        origin = self._annotations.get(metadata.SOURCE_NAME) or self._annotations.get(metadata.SOURCE_OUTPUT)
-        node.name = self._node_names.take(f"{origin}/{op_type}" if origin else op_type, node)
-        for result in results:
-            self._name(result.ir, node.name, is_label=False)
-        self._graph.append(node)
+        self.insert(node)
         return results
+
+    def insert(self, node: ir.Node) -> None:
+        """Add a finished node under new names. An output that is named "" stays left out."""
+        node.metadata_props.update({**self._annotations, **node.metadata_props})
+        origin = node.metadata_props.get(metadata.SOURCE_NAME) or node.metadata_props.get(metadata.SOURCE_OUTPUT)
+        node.name = self._node_names.take(f"{origin}/{node.op_type}" if origin else node.op_type, node)
+        for output in node.outputs:
+            if output.name != "":
+                self.name(output, node.name, is_label=False)
+        if self._successor is None:
+            self._graph.append(node)
+        else:
+            self._graph.insert_before(self._successor, node)
+
+    def size_from_inputs(self, symbol: str) -> Value | None:
+        """A size of an adopted model, from its inputs' shapes. Asking a later value would keep that one in memory."""
+        terms = self.symbols.polynomial(symbol)
+        sources = [self._input_sizes.get(factor) for factor in self.symbols.factors(symbol)]
+        if not all(source is not None and source[0].ir.is_graph_input() for source in sources):
+            return None
+        total: Any = None
+        with self.annotated(dict.fromkeys(self._annotations, "")):
+            for term, coefficient in terms.items():
+                product: Any = coefficient
+                for value, axis in (self._input_sizes[factor] for factor in term):
+                    product = self.op("Shape", value, start=axis, end=axis + 1) * product
+                total = product if total is None else total + product
+        return total  # type: ignore[no-any-return]
 
     def sizes(self, dims: Sequence[Size]) -> Value:
         """An int64 vector of these sizes."""
@@ -196,13 +238,13 @@ class Builder:
             for old, new in zip(known, shape, strict=True)
         )
         if not value.ir.is_graph_input():
-            _declare(value)
+            _write_type(value)
         return value
 
     def label(self, value: Value, name: str) -> None:
         """Give a readable name to a value that has none yet."""
         if name and value.ir not in self._labelled:
-            self._name(value.ir, name)
+            self.name(value.ir, name)
 
     @contextlib.contextmanager
     def annotated(self, annotations: Mapping[str, str]) -> Iterator[None]:
@@ -217,12 +259,44 @@ class Builder:
     @contextlib.contextmanager
     def subgraph(self, name: str) -> Iterator[ir.Graph]:
         """In the block, nodes, inputs and outputs go to a new graph, which can read the enclosing graphs' values."""
-        outer = self._graph, self._built
-        self._graph, self._built = ir.Graph([], [], nodes=[], name=name), self._built.new_child()
-        try:
+        with self.inside(ir.Graph([], [], nodes=[], name=name)):
             yield self._graph
+
+    @contextlib.contextmanager
+    def inside(self, graph: ir.Graph) -> Iterator[None]:
+        """In the block, nodes go to the end of this subgraph."""
+        outer = self._graph, self._built, self._successor
+        self._graph, self._built, self._successor = graph, self._built.new_child(), None
+        try:
+            yield
         finally:
-            self._graph, self._built = outer
+            self._graph, self._built, self._successor = outer
+
+    @contextlib.contextmanager
+    def before(self, node: ir.Node) -> Iterator[None]:
+        """In the block, new nodes go before `node`, which is in the current graph."""
+        outer, self._successor = self._successor, node
+        try:
+            yield
+        finally:
+            self._successor = outer
+
+    def substitute(self, old: ir.Value, value: Value) -> Value:
+        """A copy of `value` that takes the name, the readers and the notes of `old`."""
+        new = self.copy(value)
+        if value.dtype.kind in "bi":
+            new.constant = value.constant
+        old.replace_all_uses_with(new.ir, replace_graph_outputs=True)
+        self._value_names.holders[old.name or ""], new.ir.name = new.ir, old.name
+        self._labelled.add(new.ir)
+        new.ir.metadata_props.update(old.metadata_props)
+        return new
+
+    def copy(self, value: Value) -> Value:
+        """A new Identity, through which nothing is folded or merged."""
+        [result] = self.node("Identity", [value], [], [exact_spec(value)])
+        result.elements = value.elements
+        return result
 
     def output(self, name: str, value: Value) -> Value:
         """Add an output. It has exactly this name, unless an input, a parameter or another output has it."""
@@ -232,10 +306,10 @@ class Builder:
             is_free = producer is not None and producer.graph is self._graph and not value.ir.is_graph_output()
             if not is_free:
                 with self.annotated({} if producer is None else {**producer.metadata_props, **self._annotations}):
-                    [value] = self.node("Identity", [value], [], [TensorSpec(value.dtype, value.known_shape)])
+                    value = self.copy(value)
             if is_main:
-                self._name(value.ir, self._output_name(name), exactly=True)
-        if is_main and value.known_shape is None:
+                self.name(value.ir, self._output_name(name), exactly=True)
+        if is_main and value.known_shape is None and value.items is None:
             # ONNX demands a rank of every output, and ONNX Runtime only warns when it turns out to be another.
             value.ir.shape = ir.Shape([None] * rank)
         self._graph.outputs.append(value.ir)
@@ -256,39 +330,18 @@ class Builder:
                     return [replacement]
         tags = sorted(item for item in self._annotations.items() if item[0] not in _SOURCE_KEYS)
         key = (op_type, *values, outputs, _frozen(settings), *tags)
-        if key not in self._built or op_type.startswith(_RANDOM_OPS):
+        if key not in self._built or is_random(op_type):
             attributes = self._attributes(op_type, settings)
             specs = inference.infer(op_type, values, attributes, outputs, self.model.opset_imports[""])
-            folded, elements = self._evaluate(op_type, values, settings, specs)
+            folded, elements = self.evaluate(op_type, values, settings, specs)
             if folded is not None:
                 source = next((value.ir.name for value in present if value.constant is not None), None)
                 return [self.constant(folded, name=source if folded.size > _LONGEST_SHARED_CONSTANT else None)]
             self._built[key] = self.node(op_type, values, attributes, specs)
-            self._learn(self._built[key][0], inference.computed_shape(op_type, values, settings), elements)
+            self.learn(self._built[key], op_type, values, settings, elements)
         return list(self._built[key])
 
-    def _adopt(self, node: ir.Node) -> None:
-        attributes = list(node.attributes.values())
-        if node.domain not in ("", "ai.onnx") or any(item.type == ir.AttributeType.GRAPH for item in attributes):
-            return
-        if (
-            tensor := ir.convenience.get_const_tensor(node.outputs[0]) if node.op_type == "Constant" else None
-        ) is not None:
-            self._remember(node.outputs[0], TensorSpec.of(array := tensor.numpy()), array)
-            return
-        values = [None if value is None else self.wrap(value) for value in node.inputs]
-        settings = {attribute.name: attribute.value for attribute in attributes}
-        specs = inference.infer(node.op_type, values, attributes, len(node.outputs), self.model.opset_imports[""])
-        folded, elements = self._evaluate(node.op_type, values, settings, specs)
-        for output, spec in zip(node.outputs, specs, strict=True):
-            declared = _declared_shape(output)
-            value = self._remember(output, spec, folded)
-            if output is node.outputs[0] and folded is None:
-                self._learn(value, inference.computed_shape(node.op_type, values, settings), elements)
-            if declared is not None:
-                self.refine(value, declared)
-
-    def _evaluate(
+    def evaluate(
         self, op_type: str, values: Sequence[Value | None], settings: Mapping[str, Any], specs: Sequence[TensorSpec]
     ) -> tuple[Array | None, tuple[Dim, ...] | None]:
         """A node's only output if it is constant, and else the sizes that it holds."""
@@ -297,18 +350,36 @@ class Builder:
             arrays = [None if value is None else value.constant for value in values]
             if (folded := self._folder.fold(op_type, arrays, settings, spec)) is not None:
                 return folded, None
-        if spec.dtype.name not in ("int32", "int64") or spec.shape is None or len(spec.shape) > 1:
+        present = [value for value in values if value is not None]
+        if spec.shape is None or len(spec.shape) > 1 or isinstance(spec, SequenceSpec):
             return None, None
-        elements = inference.computed_elements(op_type, values, settings)
+        if op_type == "Equal" and (equal := sizes.compared_elements(present)) is not None:
+            return np.array(equal).reshape((-1,) * len(spec.shape)), None
+        if spec.dtype.name not in ("int32", "int64"):
+            return None, None
+        elements = sizes.computed_elements(self.symbols, op_type, present, settings)
         if elements is not None and all(isinstance(element, int) for element in elements):
             return np.array(elements, spec.dtype).reshape((-1,) * len(spec.shape)), None
         return None, elements
 
-    def _learn(self, value: Value, shape: Sequence[Dim] | None, elements: Sequence[Dim] | None) -> None:
-        if shape is not None:
-            self.refine(value, shape)
+    def learn(
+        self,
+        results: Sequence[Value],
+        op_type: str,
+        values: Sequence[Value | None],
+        settings: Mapping[str, Any],
+        elements: Sequence[Dim] | None,
+    ) -> None:
+        """Record what the symbols among a node's inputs say about its results."""
+        computed = shapes.computed_shapes(self.symbols, op_type, values, settings, len(results))
+        for result, shape in zip(results, computed, strict=False):
+            if shape is not None:
+                self.refine(result, shape)
         if elements is not None:
-            value.elements = self._symbolic(elements)
+            results[0].elements = self._symbolic(elements)
+
+    def forget(self, value: ir.Value) -> None:
+        self._values.pop(value, None)
 
     def _attributes(self, op_type: str, settings: Mapping[str, Any]) -> list[ir.Attr]:
         declared = inference.attribute_types(op_type, self.model.opset_imports[""])
@@ -323,23 +394,25 @@ class Builder:
                 raise GraphError(f"the attribute {name!r} of ONNX's {op_type} cannot be {setting!r}") from None
         return attributes
 
-    def _remember(self, value: ir.Value, spec: TensorSpec, constant: Array | None = None) -> Value:
-        shape = None if spec.shape is None else self._symbolic(spec.shape)
-        known = self._values[value] = Value(self, value, spec.dtype, shape, constant)
+    def declare(self, value: ir.Value, spec: TensorSpec, constant: Array | None = None) -> Value:
+        """Record the type of a value, and its content where that is constant."""
+        items = spec if isinstance(spec, SequenceSpec) else None
+        shape = None if spec.shape is None or items else self._symbolic(spec.shape)
+        known = self._values[value] = Value(self, value, spec.dtype, shape, constant, items=items)
         if constant is not None and constant.dtype.kind == "i" and constant.ndim <= 1 and constant.size <= 64:
             known.elements = tuple(constant.reshape(-1).tolist())
-        _declare(known)
+        _write_type(known)
         return known
 
     def _symbolic(self, dims: Sequence[Dim]) -> tuple[int | str, ...]:
-        return tuple(f"{UNNAMED}{next(self._symbols)}" if dim is None else dim for dim in dims)
+        return tuple(self.symbols.fresh() if dim is None else dim for dim in dims)
 
     def _output_name(self, wanted: str) -> str:
         holders, graph = self._value_names.holders, self.model.graph
         names = (f"{wanted}_{count}" if count else wanted for count in itertools.count())
         return next(name for name in names if name not in holders or not _is_interface(holders[name], graph))
 
-    def _name(self, value: ir.Value, name: str, *, exactly: bool = False, is_label: bool = True) -> None:
+    def name(self, value: ir.Value, name: str, *, exactly: bool = False, is_label: bool = True) -> None:
         holder = self._value_names.holders.get(name, value)
         if exactly and holder is not value:
             if _is_interface(holder, self.model.graph):
@@ -355,17 +428,15 @@ def _is_interface(value: ir.Value, graph: ir.Graph) -> bool:
     return value.graph is graph and (value.is_graph_input() or value.is_graph_output() or value.is_initializer())
 
 
-def _declare(value: Value) -> None:
+def _write_type(value: Value) -> None:
     shape = value.spec.shape
-    value.ir.type = ir.TensorType(ir.DataType.from_numpy(value.dtype))
+    tensor = ir.TensorType(ir.DataType.from_numpy(value.dtype))
+    value.ir.type = tensor if value.items is None else ir.SequenceType(tensor)
     value.ir.shape = None if shape is None else ir.Shape(shape)
 
 
-def _declared_shape(value: ir.Value) -> tuple[Dim, ...] | None:
-    if value.shape is None:
-        return None
-    dims = (dim if isinstance(dim, int) else dim.value for dim in value.shape)
-    return tuple(None if dim in (-1, "", UNNAMED) else dim for dim in dims)
+def _is_packed(dtype: ir.DataType) -> bool:
+    return dtype != ir.DataType.STRING and dtype.bitwidth < 8
 
 
 def _attribute_value(given: Any) -> Any:

@@ -17,6 +17,9 @@ Rule = Callable[..., Gradients]
 
 _OWN_RULE = "devplace.gradient_rule"
 
+# Their slope is infinite at the edge of their domain, which is where Relu or Clip before them puts values.
+_STEEP = ("Acos", "Acosh", "Asin", "Atanh", "Log", "Pow", "Sqrt")
+
 
 @dataclass(frozen=True)
 class Step:
@@ -40,6 +43,11 @@ class Step:
         if first is None or any(other is not None for other in others):
             raise GraphError("only its first output has a gradient. Put a StopGradient behind the others")
         return first
+
+
+def may_be_infinite(value: ir.Value) -> bool:
+    """Whether its gradient may be."""
+    return any(node.op_type in _STEEP for node in value.consumers())
 
 
 def attach_rule(value: Value, rule: Rule) -> Value:

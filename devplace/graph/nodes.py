@@ -45,6 +45,10 @@ def describe(node: ir.Node) -> str:
     return f"the {operator_of(node)} node {node.name or node.outputs[0].name!r}"
 
 
+def is_random(op_type: str) -> bool:
+    return op_type.startswith(("Random", "Bernoulli", "Multinomial", "Dropout"))
+
+
 def is_quantized(value: ir.Value | None) -> bool:
     """Whether its integers stand for real numbers that the graph computed."""
     while value is not None and (node := value.producer()) is not None:

@@ -7,7 +7,7 @@ from onnx_ir.passes.common import InlinePass
 
 from devplace.errors import GraphError
 from devplace.graph.builder import IR_VERSION, OPSET
-from devplace.graph.nodes import describe, operator_of
+from devplace.graph.inlining import inline_newer_operators
 
 # The converter reads operands such as axes and shapes, which are all short. Larger weights are not copied for it.
 _LONGEST_OPERAND = 64
@@ -20,11 +20,12 @@ def to_current_opset(model: ir.Model) -> ir.Model:
     model.graph.sort()
     version = model.opset_imports.pop("ai.onnx", None) or model.opset_imports.get("", OPSET)
     model.opset_imports[""] = version
+    if version < 9 and (scans := [node for node in model.graph.all_nodes() if node.op_type == "Scan"]):
+        raise GraphError(f"a Scan of opset 8, such as {scans[0].outputs[0].name!r}, cannot be converted. Use opset 9.")
     if version < OPSET:
         model = _upgraded(model, version)
     elif version > OPSET:
-        for node in model.graph.all_nodes():
-            _require_older_form(node, version)
+        inline_newer_operators(model, version)
     model.opset_imports[""] = OPSET
     model.ir_version = max(model.ir_version, IR_VERSION)
     return model
@@ -68,12 +69,3 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
         value.metadata_props.update(notes.get(name, {}))
     result.metadata_props.update(model.metadata_props)
     return result
-
-
-def _require_older_form(node: ir.Node, version: int) -> None:
-    """Later opsets add operators, attributes and element types, and leave the meaning of the rest as it was."""
-    if operator_of(node) != node.op_type:
-        return
-    schema = onnx.defs.get_schema(node.op_type, OPSET) if onnx.defs.has(node.op_type, OPSET) else None
-    if schema is None or len(node.inputs) > schema.max_input or not set(node.attributes) <= set(schema.attributes):
-        raise GraphError(f"{describe(node)} needs opset {version}. Export the model in opset {OPSET} or lower.")

@@ -12,15 +12,17 @@ import onnx_ir as ir
 from numpy.typing import DTypeLike
 
 from devplace.errors import GraphError
+from devplace.graph.symbols import UNNAMED
 from devplace.tensors import Array, Dim, DType, TensorSpec
 
 if TYPE_CHECKING:
     from devplace.graph.builder import Builder
 
-UNNAMED = "?"
-"""Starts the symbol of a size that has no name for users. No two sizes share one unless they are equal."""
-
 _TO_THE_END = np.iinfo(np.int64).max
+
+
+class SequenceSpec(TensorSpec):
+    """The type of a sequence of tensors, and what their shapes have in common."""
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +38,8 @@ class Value:
     """The content of a vector or scalar of sizes, as far as it is known."""
     usual_rank: int = field(default=1, repr=False)
     """Where the rank is unknown, the one to declare if this becomes an output."""
+    items: SequenceSpec | None = field(default=None, repr=False)
+    """Set where this is a sequence of tensors. It has no shape of its own then."""
 
     __array_ufunc__ = None  # So that `array + value` comes to `__radd__`.
 
@@ -67,6 +71,8 @@ class Value:
             axis = self.axis(axis)
             if isinstance(size := self.known_shape[axis], int):
                 return size
+            if (computed := self.g.size_from_inputs(size)) is not None:
+                return computed
         return self.g.op("Shape", self, start=axis, end=axis + 1 or None)
 
     @property

@@ -8,7 +8,7 @@ import onnx_ir as ir
 
 from devplace.errors import GraphError
 from devplace.graph import Builder, Value
-from devplace.graph.derivatives import attach_rule
+from devplace.graph.derivatives import attach_rule, may_be_infinite
 from devplace.graph.nodes import attributes_of, describe, lineage, operator_of
 from devplace.graph.opsets import to_current_opset
 from devplace.tuning import elementwise, pooling
@@ -72,7 +72,11 @@ def rewrite_for_training(
     if not tuned:
         return TrainingGraph(result, {}, rewriter.statistics)
     for node in result.graph:
-        if operator_of(node) == "Relu" and node.outputs[0].dtype == ir.DataType.FLOAT:
+        if (
+            operator_of(node) == "Relu"
+            and node.outputs[0].dtype == ir.DataType.FLOAT
+            and not may_be_infinite(node.outputs[0])
+        ):
             attach_rule(rewriter.g.wrap(node.outputs[0]), elementwise.relu_gradient)
     return TrainingGraph(result, absorb_transposes(result.graph, parameters), rewriter.statistics)
 

@@ -72,7 +72,7 @@ def test_a_gradient_can_be_differentiated_again():
 
 
 @pytest.mark.parametrize("opset", [11, 17, 21, 23])
-def test_stop_gradient_also_hides_operators_without_a_rule(opset):
+def test_stop_gradient_survives_a_change_of_opset(opset):
     stop = node("Identity", "h", "fixed", {metadata.STOP_GRADIENT: "1"})
     proto = model_of([node("Asinh", "x", "h"), stop, node("Mul", "fixed x", "y")], {"x": MATRIX}, "y", opset=opset)
     np.testing.assert_allclose(gradients(proto, ["x"], x=X)[0], np.arcsinh(X), rtol=1e-6)
@@ -140,8 +140,9 @@ def test_local_functions_are_inlined():
     np.testing.assert_array_equal(results["x_grad"], 2 * X)
 
 
-def branch_on_outer_value():
-    body = helper.make_graph([node("Neg", "x", "z")], "body", [], [helper.make_tensor_value_info("z", 1, X.shape)])
+def branch_that_draws():
+    nodes = [node("RandomNormalLike", "x", "noise"), node("Mul", "x noise", "z")]
+    body = helper.make_graph(nodes, "body", [], [helper.make_tensor_value_info("z", 1, X.shape)])
     return node("If", "flag", "y", then_branch=body, else_branch=body, name="choice")
 
 
@@ -149,18 +150,25 @@ def branch_on_outer_value():
     ("nodes", "opset", "message"),
     [
         (
-            [node("Asinh", "x", "y", {metadata.SOURCE_TYPE: "Fancy", metadata.SOURCE_OUTPUT: "blob"})],
+            [node("MaxRoiPool", "x x", "y", {metadata.SOURCE_TYPE: "Fancy", metadata.SOURCE_OUTPUT: "blob"})],
             21,
-            "no gradient rule for ONNX's Asinh, from the Fancy operator 'blob'.*StopGradient",
+            "no gradient rule for ONNX's MaxRoiPool, from the Fancy operator 'blob'.*StopGradient",
         ),
-        ([branch_on_outer_value()], 21, "no gradient rule for the If node 'choice'"),
-        ([node("LayerNormalization", "x x", "z y")], 21, "LayerNormalization node 'z': only its first output"),
-        ([node("ReduceMax", "x axes", "y")], 21, "its axes are only known at run time"),
-        ([node("RMSNormalization", "x x", "y")], 23, "RMSNormalization node 'y' needs opset 23.*opset 21"),
+        ([branch_that_draws()], 21, "the If node 'choice': the RandomNormalLike node .* would draw other numbers"),
+        ([node("BitCast", "x", "y", to=1)], 26, "BitCast node 'y' needs opset 26.*opset 21"),
     ],
 )
 def test_what_cannot_be_differentiated_is_named(nodes, opset, message):
-    proto = model_of(nodes, {"x": MATRIX, "flag": (bool, []), "axes": (np.int64, [1])}, "y", opset=opset)
+    proto = model_of(
+        nodes,
+        {
+            "x": MATRIX,
+            "flag": (bool, []),
+        },
+        "y",
+        opset=opset,
+    )
+    proto.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", 1, X.shape))
     with pytest.raises(GraphError, match=message):
         vjp(proto, output="y", wrt=["x"])
 

@@ -12,6 +12,11 @@ from devplace.autodiff import GRADIENT_RULES, no_gradient, vjp
 from tests.support.gradient_cases import CASES, Fed, Real
 from tests.support.gradients import finite_difference, in_any_runtime, in_onnx_runtime, model_of
 
+# By test_control_flow.py and test_quantization.py.
+TESTED_IN_GRAPHS = """If Loop ConcatFromSequence SequenceAt SequenceConstruct SequenceErase SequenceInsert
+    SplitToSequence QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger
+    com.microsoft.MatMulNBits""".split()
+
 
 class Problem:
     """A case's model, inputs and output gradient in one precision. The numbers are the same in both."""
@@ -66,7 +71,10 @@ each_case = pytest.mark.parametrize("case", CASES, ids=[f"{case.op}-{index}" for
 
 
 def test_every_rule_has_a_case():
-    assert {op for op in GRADIENT_RULES if GRADIENT_RULES[op] is not no_gradient} == {case.op for case in CASES}
+    assert {op for op in GRADIENT_RULES if GRADIENT_RULES[op] is not no_gradient} == {
+        *(case.op for case in CASES),
+        *TESTED_IN_GRAPHS,
+    }
 
 
 @each_case

@@ -48,7 +48,7 @@ def small(*shape):
     return Real(shape, -0.9, 0.9)
 
 
-PLAIN_FUNCTIONS = """Abs Atan Cos Cosh Elu Erf Exp Gelu HardSigmoid Identity LeakyRelu Mish Neg Relu Selu Sigmoid
+PLAIN_FUNCTIONS = """Abs Asinh Atan Cos Cosh Elu Erf Exp Gelu HardSigmoid Identity LeakyRelu Mish Neg Relu Selu Sigmoid
     Sin Sinh Softplus Softsign Tanh ThresholdedRelu Dropout"""
 BROADCASTS = [((2, 3), (2, 3)), ((2, 1, 4), (3, 1)), ((), (2, 3)), ((1, 3), (2, 3)), ((2, 3), (1, 1))]
 LABELS = Fed([[0, 2], [3, 1], [2, 2]])
@@ -58,12 +58,13 @@ BOXES = Fed([[0.6, 1.0, 7.3, 6.1], [-3.1, -4.5, 4.2, 3.1], [5.0, 4.0, 15.0, 13.0
 ELEMENTWISE = [
     *(case(op, x(2, 3)) for op in PLAIN_FUNCTIONS.split()),
     *(case(op, positive(2, 3)) for op in ("Log", "Sqrt", "Reciprocal")),
-    *(case(op, small(2, 3)) for op in ("Acos", "Asin", "Tan")),
+    *(case(op, small(2, 3)) for op in ("Acos", "Asin", "Atanh", "Tan")),
+    case("Acosh", Real((2, 3), 1.2, 3)),
     *(case(op, x(*a), x(*b)) for op in ("Add", "Sub", "Mul", "Div", "Max", "Min") for a, b in BROADCASTS),
     *(case(op, x(2, 3), x(3), x(2, 1)) for op in ("Sum", "Max")),
     case("Mean", x(2, 3), x(2, 3), x(2, 3)),
     case("Pow", positive(2, 3), x(3)),
-    case("Pow", x(2, 3), 3),
+    *(case("Pow", x(2, 3), exponent) for exponent in (2, 3, 4)),
     case("Mod", x(2, 3), Real((3,), 0.31, 0.77), fmod=1),
     case("Where", Fed([[True], [False]]), x(2, 3), x(3)),
     case("Clip", x(3, 4), Real((), -0.7, -0.6), Real((), 0.8, 0.9)),
@@ -102,6 +103,9 @@ PRODUCTS = [
     case("Einsum", x(2, 3, 4), x(2, 4, 5), equation="bij,bjk->bki"),
     case("Einsum", x(2, 3, 4), x(4, 5), equation="...j,jk"),
     case("Einsum", x(2, 3), x(4), equation="ij,k->ik"),
+    case("Einsum", x(3, 2, 3), x(2), equation="iji,j->i", fixed=[0]),
+    case("Det", x(2, 3, 3)),
+    case("Det", x(1, 1)),
 ]
 
 REDUCTIONS = [
@@ -110,6 +114,7 @@ REDUCTIONS = [
         for how in ("Sum", "Mean", "Max", "Min", "SumSquare", "L1", "L2", "LogSum", "LogSumExp", "Prod")
         for axes, keep in ((None, 0), ([-1, 0], 0), ([1], 1), ([0], 0))
     ),
+    *(case(f"Reduce{how}", x(2, 3, 4), Fed([-1, 1]), keepdims=0, fixed=[1]) for how in ("Mean", "Max", "Prod")),
     case("ReduceSum", x(2, 3), noop_with_empty_axes=1),
     case("CumSum", x(2, 4), 1),
     case("CumSum", x(3, 2), 0, exclusive=1, reverse=1),
@@ -137,6 +142,9 @@ SHAPES = [
     case("Slice", x(4, 5), [-9], [-1], [-1]),
     case("Slice", x(4, 5), [3, 0], [-9, 5], [0, 1], [-1, 2]),
     case("Slice", x(4, 5), Fed([-3]), Fed([4]), [1], fixed=[1, 2]),
+    case("Slice", x(4, 5), [1], [4], Fed([1]), fixed=[3]),
+    case("Slice", x(4, 5), [-1], [-(2**40)], [1], [-1]),
+    case("ReverseSequence", x(4, 3, 2), Fed([4, 1, 2])),
     case("Pad", x(2, 3), [0, 1, 2, 0], x()),
     case("Pad", x(2, 4), [-1, 2], None, [1]),
     *(case("Pad", x(2, 3, 4), [0, 2, 1, 0, 1, 3], mode=mode) for mode in ("edge", "reflect", "wrap")),
@@ -162,6 +170,11 @@ INDEXING = [
     case("ScatterElements", x(3, 2), Fed([[0, 1], [0, 1]]), x(2, 2), reduction="add"),
     case("ScatterND", x(4, 2), Fed([[3], [1]]), x(2, 2), fixed=[1]),
     case("ScatterND", x(4, 2), Fed([[1], [1], [0]]), x(3, 2), reduction="add", fixed=[1]),
+    *(case("ScatterElements", x(3, 2), Fed([[0, 1], [0, 2]]), x(2, 2), reduction=how) for how in ("mul", "max", "min")),
+    *(case("ScatterND", x(4, 2), Fed([[1], [1], [0]]), x(3, 2), reduction=how, fixed=[1]) for how in ("mul", "max")),
+    case("Unique", x(2, 3)),
+    case("Unique", x(3, 2), axis=0),
+    case("OneHot", Fed([0, 2, -1]), 3, x(2), fixed=[2]),
     *(
         case(op, x(3, 4, 2), LABELS, weights, **settings)
         for op in ("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
@@ -170,6 +183,7 @@ INDEXING = [
             (CLASS_WEIGHTS, {"ignore_index": 2}),
             (CLASS_WEIGHTS, {"reduction": "sum"}),
             (None, {"reduction": "none", "ignore_index": 3}),
+            (positive(4), {"ignore_index": 0}),
         )
     ),
     case("SoftmaxCrossEntropyLoss", x(3, 4), Fed([0, 2, 1]), outputs=2, differentiated=1),
@@ -210,11 +224,29 @@ WINDOWS = [
         )
     ),
     case("AveragePool", x(1, 2, 4, 4), kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1], count_include_pad=1),
+    case("LpPool", x(2, 2, 5, 4), kernel_shape=[3, 2], strides=[2, 1], p=3),
+    case("GlobalLpPool", x(2, 3, 2, 2)),
+    case("MaxUnpool", x(1, 1, 2, 2), Fed([[[[5, 7], [13, 15]]]]), kernel_shape=[2, 2], strides=[2, 2]),
+    case("Col2Im", x(2, 8, 9), [4, 5], [2, 2], strides=[1, 2], pads=[0, 1, 0, 0]),
     case("GlobalAveragePool", x(2, 3, 2, 2)),
     case("GlobalMaxPool", x(2, 3, 2, 2)),
 ]
 
 RESAMPLING = [
+    case("AffineGrid", x(2, 2, 3), [2, 1, 3, 4], fixed=[0]),
+    case("AffineGrid", x(1, 3, 4), [1, 1, 2, 3, 2], align_corners=1, fixed=[0]),
+    case("DFT", x(2, 5, 2)),
+    case("DFT", x(2, 5, 3, 1), 6, 1, onesided=1),
+    case("DFT", x(2, 4, 2), 3, inverse=1),
+    case(
+        "Resize", x(1, 1, 4, 3), None, None, [7, 4], axes=[2, 3], mode="linear", keep_aspect_ratio_policy="not_larger"
+    ),
+    case(
+        "Resize",
+        *(x(1, 1, 4, 3), np.float32([0, 0, 0.2, 0.4, 1, 1, 0.9, 1.3]), None, [1, 1, 3, 4]),
+        mode="linear",
+        coordinate_transformation_mode="tf_crop_and_resize",
+    ),
     case("Resize", x(2, 2, 3, 2), None, np.float32([1, 1, 2, 1.5]), coordinate_transformation_mode="asymmetric"),
     case("Resize", x(1, 2, 4, 3), None, Fed(np.float32([1, 1, 1.2, 2])), nearest_mode="floor", fixed=[2]),
     case("Resize", x(2, 1, 3, 4), None, None, [2, 1, 5, 3], mode="linear"),

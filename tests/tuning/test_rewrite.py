@@ -138,9 +138,9 @@ def test_the_given_model_is_unchanged_and_the_result_is_repeatable():
 def test_a_clone_keeps_the_rules_of_its_nodes_and_a_file_does_not():
     net = two_layers(2)
     model = rewrite_for_training(net.model(), net.parameters).model
-    assert differentiate(model.clone(), net.output, {"p0": "dp0"}).graph.outputs[-1].name == "dp0"
-    with pytest.raises(GraphError, match="no gradient rule for the Scan"):
-        differentiate(ir.from_proto(ir.to_proto(model)), net.output, {"p0": "dp0"})
+    for copy, loop in ((model.clone(), "Scan"), (ir.from_proto(ir.to_proto(model)), "Loop")):
+        graph = differentiate(copy, net.output, {"p0": "dp0"}).graph
+        assert {node.op_type for node in graph} & {"Scan", "Loop"} == {loop}
 
 
 def test_a_first_convolution_writes_its_pixels_as_the_pool_reads_them():

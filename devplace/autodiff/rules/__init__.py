@@ -10,9 +10,12 @@ from devplace.autodiff.rules import (  # noqa: F401
     losses,
     normalization,
     pooling,
+    quantization,
     reductions,
     sampling,
+    sequences,
     shapes,
+    spectral,
 )
 from devplace.autodiff.rules.common import GRADIENT_RULES, sum_to_shape
 from devplace.autodiff.rules.constants import no_gradient

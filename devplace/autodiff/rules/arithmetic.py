@@ -5,9 +5,10 @@ import math
 import operator
 from typing import Any
 
-from devplace.autodiff.rules.common import combine, compact, masked, rule, shares_ties, sum_to_shape
+from devplace.autodiff.rules.common import combine, compact, gated, masked, rule, shares_ties, sum_to_shape
 from devplace.graph import Value, metadata
 from devplace.graph.derivatives import Gradients, Step
+from devplace.graph.nodes import is_quantized
 
 
 @rule("Identity")
@@ -21,7 +22,7 @@ def identity(step: Step, x: Value) -> Gradients:
 
 @rule("Cast", "CastLike")
 def cast(step: Step, x: Value, like: Value | None = None, **target: Any) -> Gradients:
-    return [step.dy.cast(x.dtype)] if step.needed[0] else []
+    return [step.dy if is_quantized(x.ir) else step.dy.cast(x.dtype)] if step.needed[0] else []
 
 
 @rule("Add", "Sum")
@@ -63,6 +64,9 @@ def modulo(step: Step, a: Value, b: Value, *, fmod: int = 0) -> Gradients:
 def power(step: Step, base: Value, exponent: Value) -> Gradients:
     g, dy = step.g, step.dy
     x, p = base.cast(dy.dtype), exponent.cast(dy.dtype)
+    if not step.needed[1] and p.constant is not None and p.constant.size == 1 and p.constant.item() in (2, 3):
+        # ONNX Runtime's Pow is slow for most exponents, 1 among them.
+        return [sum_to_shape(dy * (x if p.constant.item() == 2 else x * x) * p, base)]
     # The ones that are added keep 0 ** 0 and log(0) from making NaN out of gradients that are 0.
     lowered = p - 1 + p.equal(0).cast(dy.dtype)
     by_exponent = dy * step.y * g.op("Log", x + x.equal(0).cast(dy.dtype))
@@ -71,9 +75,10 @@ def power(step: Step, base: Value, exponent: Value) -> Gradients:
 
 @rule("Max", "Min")
 def extreme(step: Step, *candidates: Value) -> Gradients:
-    masks = [candidate.equal(step.y).cast(step.dy.dtype) for candidate in candidates]
-    share = step.dy / functools.reduce(operator.add, masks) if shares_ties(step) else step.dy
-    return [sum_to_shape(share * mask, candidate) for candidate, mask in zip(candidates, masks, strict=True)]
+    chosen, share = [candidate.equal(step.y) for candidate in candidates], step.dy
+    if shares_ties(step):
+        share = share / functools.reduce(operator.add, (mask.cast(share.dtype) for mask in chosen))
+    return [sum_to_shape(gated(step, share, mask), x) for x, mask in zip(candidates, chosen, strict=True)]
 
 
 @rule("Where")
@@ -87,10 +92,10 @@ def clip(step: Step, x: Value, low: Value | None = None, high: Value | None = No
     dx, bounds = step.dy, []
     if high is not None:
         bounds.append(sum_to_shape(masked(dx, step.y >= high), high))
-        dx = masked(dx, step.y < high)
+        dx = gated(step, dx, step.y < high)
     if low is None:
         return [dx, None, *bounds]
-    return [masked(dx, x > low), sum_to_shape(masked(dx, x <= low), low), *bounds]
+    return [gated(step, dx, x > low), sum_to_shape(masked(dx, x <= low), low), *bounds]
 
 
 @rule("Neg")
@@ -110,7 +115,7 @@ def reciprocal(step: Step, x: Value) -> Gradients:
 
 @rule("Sqrt")
 def square_root(step: Step, x: Value) -> Gradients:
-    return [step.dy * 0.5 / step.y]
+    return [_over(step.dy * 0.5, step.y)]
 
 
 @rule("Exp")
@@ -120,7 +125,7 @@ def exponential(step: Step, x: Value) -> Gradients:
 
 @rule("Log")
 def logarithm(step: Step, x: Value) -> Gradients:
-    return [step.dy / x]
+    return [_over(step.dy, x)]
 
 
 @rule("Erf")
@@ -166,3 +171,23 @@ def hyperbolic_sine(step: Step, x: Value) -> Gradients:
 @rule("Cosh")
 def hyperbolic_cosine(step: Step, x: Value) -> Gradients:
     return [step.dy * step.g.op("Sinh", x)]
+
+
+@rule("Asinh")
+def inverse_hyperbolic_sine(step: Step, x: Value) -> Gradients:
+    return [step.dy / step.g.op("Sqrt", x * x + 1)]
+
+
+@rule("Acosh")
+def inverse_hyperbolic_cosine(step: Step, x: Value) -> Gradients:
+    return [step.dy / step.g.op("Sqrt", x * x - 1)]
+
+
+@rule("Atanh")
+def inverse_hyperbolic_tangent(step: Step, x: Value) -> Gradients:
+    return [step.dy / (1 - x * x)]
+
+
+def _over(dy: Value, divisor: Value) -> Value:
+    """`dy / divisor`, which is never negative. An element that does not count gets 0, even where the divisor is 0."""
+    return dy / (divisor + dy.equal(0).cast(dy.dtype))

@@ -1,40 +1,68 @@
 """The table of rules, and the steps that several rules share."""
 
+from collections.abc import Callable, Iterator
+
 import numpy as np
 
 from devplace.errors import GraphError
 from devplace.graph import Value, metadata
-from devplace.graph.derivatives import Rule, Step
+from devplace.graph.derivatives import Rule, Step, may_be_infinite
 from devplace.registry import Registry
 
-GRADIENT_RULES: Registry[Rule] = Registry("gradient rule", "devplace.gradient_rules")
+
+class GradientRules(Registry[Rule]):
+    """A user's rule takes the place of our own, so that a program goes on working when we add the rule that it has."""
+
+    def __init__(self) -> None:
+        super().__init__("gradient rule", "devplace.gradient_rules")
+        self.built_in: Registry[Rule] = Registry("gradient rule")
+
+    def get(self, name: str) -> Rule | None:
+        return super().get(name) or self.built_in.get(name)
+
+    def __contains__(self, name: object) -> bool:
+        return super().__contains__(name) or name in self.built_in
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted({*super().__iter__(), *self.built_in}))
+
+
+GRADIENT_RULES = GradientRules()
 """By operator type. One of another domain is named `domain.Type`."""
 
-rule = GRADIENT_RULES.register
+rule = GRADIENT_RULES.built_in.register
 
 
 def sum_to_shape(gradient: Value, x: Value) -> Value:
-    """Undo broadcasting: sum `gradient` over the axes along which `x` was repeated."""
-    if gradient.known_shape is None or x.known_shape is None:
-        return _sum_to_shape_at_run_time(gradient, x)
-    added = gradient.rank - x.rank
-    pairs = list(zip(x.shape, gradient.shape[added:], strict=True))
-    if any(isinstance(own, str) and own != full for own, full in pairs):
-        return _sum_to_shape_at_run_time(gradient, x)
-    stretched = [added + axis for axis, (own, full) in enumerate(pairs) if own == 1 and full != 1]
-    if not stretched:
-        return gradient.sum(range(added))
-    return gradient.sum([*range(added), *stretched], keepdims=True).squeeze(*range(added))
+    """Undo broadcasting.
 
+    Args:
+        gradient: The gradient of a result in which `x` was repeated along some axes.
+        x: The value that was broadcast.
 
-def _sum_to_shape_at_run_time(gradient: Value, x: Value) -> Value:
-    """A free size may turn out to be 1."""
+    Returns:
+        `gradient` summed over those axes, in the shape of `x`. A dynamic size may turn out to be 1 and broadcast.
+    """
     g = x.g
-    shape = g.op("Shape", x)
-    added = g.op("Shape", g.op("Shape", gradient)) - g.op("Shape", shape)
-    aligned = g.concat([g.full(added, 1, np.int64), shape])
-    axes = g.op("NonZero", aligned.equal(1)).ravel()
-    return g.op("ReduceSum", gradient, axes, noop_with_empty_axes=1).reshape_like(x)
+    if gradient.known_shape is None or x.known_shape is None:
+        shape = g.op("Shape", x)
+        added = g.op("Shape", g.op("Shape", gradient)) - g.op("Shape", shape)
+        return _sum_where_one(gradient, g.concat([g.full(added, 1, np.int64), shape])).reshape_like(x)
+    extra = gradient.rank - x.rank
+    pairs = list(zip(x.shape, gradient.shape[extra:], strict=True))
+    stretched = [extra + axis for axis, (own, full) in enumerate(pairs) if own == 1 and full != 1]
+    if stretched:
+        gradient = gradient.sum([*range(extra), *stretched], keepdims=True).squeeze(*range(extra))
+    else:
+        gradient = gradient.sum(range(extra))
+    if any(isinstance(own, str) and own != full for own, full in pairs):
+        return g.refine(_sum_where_one(gradient, g.sizes(x.dims)), x.shape)
+    return gradient
+
+
+def _sum_where_one(gradient: Value, shape: Value) -> Value:
+    axes = shape.g.op("NonZero", shape.equal(1)).ravel()
+    return shape.g.op("ReduceSum", gradient, axes, noop_with_empty_axes=1)
 
 
 def combine(op_type: str, a: Value, b: Value) -> Value:
@@ -56,12 +84,23 @@ def expand_like(value: Value, x: Value) -> Value:
 
 
 def filled_like(x: Value, fill: float) -> Value:
-    return x.g.full(x.g.op("Shape", x), fill, x.dtype)
+    return x.g.full(x.g.op("Shape", x) if x.known_shape is None else x.dims, fill, x.dtype)
 
 
 def masked(gradient: Value, condition: Value) -> Value:
     """Zero where the condition fails. ONNX Runtime's Where is several times slower than this."""
     return gradient * condition.cast(gradient.dtype)
+
+
+def gated(step: Step, gradient: Value, condition: Value) -> Value:
+    """`masked`, also where the gradient of the node's output is infinite, as in `sqrt(relu(x))`."""
+    return (
+        step.g.where(condition, gradient, 0) if may_be_infinite(step.node.outputs[0]) else masked(gradient, condition)
+    )
+
+
+def zeros_to_ones(x: Value) -> Value:
+    return x + x.equal(0).cast(x.dtype)
 
 
 def count(x: Value, axes: list[int]) -> Value:
@@ -81,7 +120,7 @@ def shares_ties(step: Step) -> bool:
     return step.g.model.producer_name != "devplace" or metadata.SOURCE_TYPE not in step.node.metadata_props
 
 
-def spread_over_extremes(step: Step, is_extreme: Value, dy: Value, axes: list[int]) -> Value:
-    """`dy`, whose `axes` have size 1, handed to the elements that were the maximum or minimum along them."""
+def spread_over_extremes(step: Step, is_extreme: Value, dy: Value, total: Callable[[Value], Value]) -> Value:
+    """`dy` handed to the elements that were the maximum or minimum of those that `total` would add up."""
     mask = is_extreme.cast(dy.dtype)
-    return mask * (dy / mask.sum(axes, keepdims=True) if shares_ties(step) else dy)
+    return mask * (dy / total(mask) if shares_ties(step) else dy)

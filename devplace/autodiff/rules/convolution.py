@@ -84,8 +84,9 @@ def _convolve(x: Value, kernel: Value, windows: Sequence[Window], group: int) ->
 
 def _with_implied_pads(window: Window, inputs: Size, outputs: Size, extra: int, *, auto_pad: str) -> Window:
     total = window.covered(inputs) + extra - outputs
-    if not isinstance(total, int) or total < 0:
-        raise GraphError("its padding follows from a free or enlarged output size. Use explicit pads")
+    if not isinstance(total, int):
+        raise GraphError("its padding follows from a dynamic size. Use explicit pads")
+    total = max(total, 0)
     before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
     return replace(window, before=before, after=total - before)
 

@@ -1,8 +1,10 @@
 """Operators that read or write at given indices."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from devplace.autodiff.rules.common import expand_like, filled_like, rule
+from devplace.autodiff.rules.common import expand_like, filled_like, masked, rule, shares_ties
 from devplace.errors import GraphError
 from devplace.graph import Size, Value
 from devplace.graph.derivatives import Gradients, Step
@@ -28,7 +30,13 @@ def undo_gather(dy: Value, indices: Value, axis: int, size: Size) -> Value:
         return dy.gather(table[:, 0], axis) if table.shape[1] == 1 else dy.gather(table, axis).sum([axis + 1])
     zeros = g.full([*dy.dims[:axis], size, *dy.dims[axis + 1 :]], 0, dy.dtype)
     places = expand_like(indices.with_rank(dy.rank - axis), dy)
-    return _scatter_add(zeros, places, dy, axis)
+    return scatter_add(zeros, places, dy, axis)
+
+
+def undo_rearranging(dy: Value, x: Value, rearrange: Callable[[Value], Value]) -> Value:
+    """The gradient of `x`, for any function that only moves, drops and repeats its elements."""
+    size = x.g.op("Size", x).ravel() if x.known_shape is None else x.size()
+    return undo_gather(dy.ravel(), rearrange(x.g.range(size).reshape_like(x)).ravel(), 0, size).reshape_like(x)
 
 
 def _readers(indices: Array, size: int) -> Array:
@@ -46,7 +54,7 @@ def _readers(indices: Array, size: int) -> Array:
 
 @rule("GatherElements")
 def gather_elements(step: Step, x: Value, indices: Value, *, axis: int = 0) -> Gradients:
-    return [_scatter_add(filled_like(x, 0), indices, step.dy, axis)]
+    return [scatter_add(filled_like(x, 0), indices, step.dy, axis)]
 
 
 @rule("GatherND")
@@ -70,34 +78,49 @@ def compress(step: Step, x: Value, condition: Value, *, axis: int | None = None)
 
 @rule("TopK")
 def top_k(step: Step, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Gradients:
-    return [_scatter_add(filled_like(x, 0), step.g.wrap(step.node.outputs[1]), step.dy, axis)]
+    return [scatter_add(filled_like(x, 0), step.g.wrap(step.node.outputs[1]), step.dy, axis)]
 
 
-@rule("ScatterElements")
-def scatter_elements(
-    step: Step, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
-) -> Gradients:
-    g, dx = step.g, step.dy
-    if _overwrites(reduction):
-        dx = g.op("ScatterElements", dx, indices, filled_like(updates, 0), axis=axis)
-    return [dx, None, g.op("GatherElements", step.dy, indices, axis=axis)]
+@rule("Unique")
+def unique(step: Step, x: Value, *, axis: int | None = None, sorted: int = 1) -> Gradients:
+    """Of equal elements, the first gets the gradient."""
+    firsts = step.g.ops("Unique", x, axis=axis, sorted=sorted, outputs=2)[1]
+    if axis is None:
+        return [undo_gather(step.dy, firsts, 0, x.size()).reshape_like(x)]
+    return [undo_gather(step.dy, firsts, x.axis(axis), x.dim(axis))]
 
 
-@rule("ScatterND")
-def scatter_nd(step: Step, x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Gradients:
-    g, dx = step.g, step.dy
-    if _overwrites(reduction):
-        dx = g.op("ScatterND", dx, indices, filled_like(updates, 0))
-    return [dx, None, g.op("GatherND", step.dy, indices)]
+@rule("OneHot")
+def one_hot(step: Step, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Gradients:
+    g = step.g
+    is_on = g.op("OneHot", indices.cast(np.int64), depth.cast(np.int64), np.arange(2, dtype=np.float32), axis=axis)
+    of_on = (step.dy * is_on.cast(step.dy.dtype)).sum()
+    return [None, None, g.concat([(step.dy.sum() - of_on).ravel(), of_on.ravel()])]
 
 
-def _overwrites(reduction: str) -> bool:
-    if reduction not in ("none", "add"):
-        raise GraphError(f"the reduction {reduction!r} has no gradient. Put a StopGradient behind it")
-    return reduction == "none"
+@rule("ScatterElements", "ScatterND")
+def scatter(step: Step, x: Value, indices: Value, updates: Value, *, reduction: str = "none", **axis: int) -> Gradients:
+    g, dy, op_type = step.g, step.dy, step.node.op_type
+
+    def write(target: Value, entries: Value, how: str) -> Value:
+        return g.op(op_type, target, indices, entries, reduction=how, **axis)
+
+    def read(source: Value) -> Value:
+        return g.op(op_type.replace("Scatter", "Gather"), source, indices, **axis)
+
+    if reduction in ("none", "add"):
+        return [write(dy, filled_like(updates, 0), "none") if reduction == "none" else dy, None, read(dy)]
+    if reduction == "mul":
+        own, other = x.equal(0).cast(x.dtype), updates.equal(0).cast(x.dtype)
+        zeros, product = write(own, other, "add"), dy * write(x + own, updates + other, "mul")
+        of_updates = masked(read(product), read(zeros).equal(other)) / (updates + other)
+        return [masked(product, zeros.equal(own)) / (x + own), None, of_updates]
+    own, other = x.equal(step.y).cast(x.dtype), updates.equal(read(step.y)).cast(x.dtype)
+    share = dy / write(own, other, "add") if shares_ties(step) else dy
+    return [share * own, None, read(share) * other]
 
 
-def _scatter_add(zeros: Value, indices: Value, updates: Value, axis: int) -> Value:
+def scatter_add(zeros: Value, indices: Value, updates: Value, axis: int) -> Value:
     """Not by ScatterND, whose threads in ONNX Runtime do not wait for each other where an index repeats."""
     wide = np.promote_types(zeros.dtype, np.float32)  # ONNX Runtime cannot add in half precision here.
     total = zeros.g.op("ScatterElements", zeros.cast(wide), indices, updates.cast(wide), axis=axis, reduction="add")

@@ -1,7 +1,6 @@
 """Matrix products."""
 
-from devplace.autodiff.rules.common import expand_like, rule, sum_to_shape
-from devplace.errors import GraphError
+from devplace.autodiff.rules.common import expand_like, masked, rule, sum_to_shape
 from devplace.graph import Value
 from devplace.graph.derivatives import Gradients, Step
 
@@ -32,12 +31,18 @@ def gemm(
 @rule("MatMul")
 def matmul(step: Step, a: Value, b: Value) -> Gradients:
     left, right, dy = a, b, step.dy
+    if a.known_shape is None and b.rank == 2:
+        rows, dy = a.reshape([-1, b.dim(0)]), dy.reshape([-1, b.dim(1)])
+        return [step.g.op("Gemm", dy, b, transB=1).reshape_like(a), step.g.op("Gemm", rows, dy, transA=1)]
     if b.rank == 1:
         right, dy = b.unsqueeze(1), dy.unsqueeze(dy.rank)
     if a.rank == 1:
         left, dy = a.unsqueeze(0), dy.unsqueeze(dy.rank - 1)
     da = db = None
-    if step.needed[0]:
+    if step.needed[0] and b.rank == 2 and not step.needed[1]:
+        # A transposed copy of a frozen weight would be kept for good.
+        da = step.g.op("Gemm", dy.flatten(-1), b, transB=1).reshape_like(a)
+    elif step.needed[0]:
         da = sum_to_shape(dy @ _swapped(right), left).reshape_like(a)
     if step.needed[1] and right.rank == 2:
         # One product over the whole batch, in place of one for each of its matrices and their sum.
@@ -52,15 +57,30 @@ def einsum(step: Step, *operands: Value, equation: str) -> Gradients:
     terms, result = _subscripts(equation, operands)
     gradients = []
     for position, (operand, term) in enumerate(zip(operands, terms, strict=True)):
-        if len(set(term)) < len(term):
-            raise GraphError(f"{equation!r} takes a diagonal. Write that with Gather")
         given = [result, *terms[:position], *terms[position + 1 :]]
-        kept = "".join(letter for letter in term if letter in "".join(given))
+        kept = "".join(letter for letter in dict.fromkeys(term) if letter in "".join(given))
         others = [*operands[:position], *operands[position + 1 :]]
         product = step.g.op("Einsum", step.dy, *others, equation=f"{','.join(given)}->{kept}")
-        product = product.unsqueeze(*(axis for axis, letter in enumerate(term) if letter not in kept))
+        repeats = [axis for axis, letter in enumerate(term) if term.index(letter) < axis]
+        product = product.unsqueeze(
+            *(axis for axis, letter in enumerate(term) if letter not in kept or axis in repeats)
+        )
+        for axis in repeats:
+            first, second = (
+                step.g.range(operand.dim(at)).with_rank(len(term) - at) for at in (term.index(term[axis]), axis)
+            )
+            product = masked(product, first.equal(second))
         gradients.append(sum_to_shape(expand_like(product, operand), operand))
     return gradients
+
+
+@rule("Det")
+def determinant(step: Step, x: Value) -> Gradients:
+    """By cofactors, which singular matrices have too. Each is a determinant with a unit vector for one row."""
+    positions = step.g.range(x.dim(-1))
+    units = positions.unsqueeze(1).equal(positions)
+    replaced = step.g.where(units.unsqueeze(1, 3), units.cast(x.dtype).unsqueeze(1), x.unsqueeze(-3, -4))
+    return [step.g.op("Det", replaced) * step.dy.with_rank(x.rank)]
 
 
 def _subscripts(equation: str, operands: tuple[Value, ...]) -> tuple[list[str], str]:

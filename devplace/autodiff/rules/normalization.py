@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from devplace.autodiff.rules.common import rule, sum_to_shape
+from devplace.autodiff.rules.common import count, filled_like, rule, sum_to_shape
 from devplace.graph import Value
 from devplace.graph.derivatives import Gradients, Step
 
@@ -20,10 +20,16 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> Gradients:
-    dy, axes = step.dy, _all_but_channels(x)
+    (dy, of_mean, of_variance), axes = _of_three_outputs(step), _all_but_channels(x)
     if training_mode:
         normal, dx = _standardize(x, dy * scale.with_rank(x.rank - 1), axes, epsilon)
-        return [dx, (dy * normal).sum(axes), dy.sum(axes)]
+        share = (1 - momentum) / count(x, axes)
+        if of_mean is not None:
+            dx = dx + (of_mean * share).with_rank(x.rank - 1)
+        if of_variance is not None:
+            dx = dx + (of_variance * share * 2).with_rank(x.rank - 1) * (x - x.reduce("Mean", axes, keepdims=True))
+        of_running = [None if gradient is None else gradient * momentum for gradient in (of_mean, of_variance)]
+        return [dx, (dy * normal).sum(axes), dy.sum(axes), *of_running]
     inverse = 1 / step.g.op("Sqrt", variance.cast(x.dtype) + epsilon)
     slope = scale.cast(x.dtype) * inverse
     of_bias = dy.sum(axes)
@@ -65,8 +71,13 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Gradients:
-    dy = step.dy
-    normal, dx = _standardize(x, dy * scale, range(x.axis(axis), x.rank), epsilon)
+    (dy, of_mean, of_inverse), axes = _of_three_outputs(step), list(range(x.axis(axis), x.rank))
+    normal, dx = _standardize(x, dy * scale, axes, epsilon)
+    if of_mean is not None:
+        dx = dx + of_mean.cast(x.dtype) / count(x, axes)
+    if of_inverse is not None:
+        inverse = step.g.wrap(step.node.outputs[2])
+        dx = dx - normal * ((of_inverse * inverse * inverse).cast(x.dtype) / count(x, axes))
     return [dx, sum_to_shape(dy * normal, scale), None if bias is None else sum_to_shape(dy, bias)]
 
 
@@ -91,6 +102,12 @@ def _standardize(x: Value, of_normal: Value, axes: Sequence[int], epsilon: float
     inverse = 1 / x.g.op("Sqrt", mean(centred * centred) + epsilon)
     normal = centred * inverse
     return normal, (of_normal - mean(of_normal) - normal * mean(of_normal * normal)) * inverse
+
+
+def _of_three_outputs(step: Step) -> tuple[Value, Value | None, Value | None]:
+    """The gradients of the result and of the two statistics behind it."""
+    dy, first, second, *_ = [*step.gradients, None, None]
+    return filled_like(step.y, 0) if dy is None else dy, first, second
 
 
 def _all_but_channels(x: Value) -> list[int]:

@@ -22,22 +22,43 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     **sampling: Any,
 ) -> Gradients:
-    if keep_aspect_ratio_policy != "stretch" or sampling.get("coordinate_transformation_mode") == "tf_crop_and_resize":
-        raise GraphError("cropping and keeping the aspect ratio have no gradient. Give it plain sizes or scales")
-    g, dx = step.g, step.dy
-    for position, axis in enumerate(map(x.axis, axes or range(x.rank))):
+    g, dx, resized = step.g, step.dy, [x.axis(axis) for axis in axes or range(x.rank)]
+    crops = sampling.get("coordinate_transformation_mode") == "tf_crop_and_resize" and roi is not None
+    sampling["extrapolation_value"] = 0.0
+    for position, axis in enumerate(resized):
         if sizes is not None or scales is None:
             is_unchanged = x.shape[axis] == step.y.shape[axis]
             target = [None, g.sizes([x.dim(axis), 1, 2, step.y.dim(axis)])]
         else:
             is_unchanged = scales.constant is not None and scales.constant[position] == 1
             target = [g.concat([np.array([1, 1, 2], np.float32), scales.gather([position])])]
-        if not is_unchanged:
+        if keep_aspect_ratio_policy != "stretch":
+            # The scale depends on every axis, so the identity is repeated along the others.
+            others = [1 + at for at in range(len(resized)) if at != position]
+            probe = _identity(x, axis).unsqueeze(*others).expand([1, *(x.dim(at) for at in resized)])
+            settings = {"axes": range(1, probe.rank), "keep_aspect_ratio_policy": keep_aspect_ratio_policy}
+            weights = g.op("Resize", probe, None, None, sizes, **settings, **sampling).reduce("Mean", others)
+        elif is_unchanged and not crops:
+            continue
+        else:
+            ends = [roi.gather([at]) for at in (position, len(resized) + position)] if crops and roi is not None else []
+            region = g.concat([[0, 0, 0], ends[0], [1, 1, 1], ends[1]]) if ends else None
             # A spare axis is doubled, because ONNX Runtime ignores the scales where they leave the shape as it is.
-            weights = g.op("Resize", _identity(x, axis).unsqueeze(1, 2), None, *target, **sampling)
+            weights = g.op("Resize", _identity(x, axis).unsqueeze(1, 2), region, *target, **sampling)
             weights = weights.gather(0, 2).squeeze(1)
-            dx = (dx.move_axis(axis, -1) @ weights.transpose()).move_axis(-1, axis)
+        dx = (dx.move_axis(axis, -1) @ weights.transpose()).move_axis(-1, axis)
     return [dx]
+
+
+@rule("AffineGrid")
+def affine_grid(step: Step, theta: Value, size: Value, *, align_corners: int = 0) -> Gradients:
+    g, axes = step.g, theta.dim(1)
+    if not isinstance(axes, int):
+        raise GraphError("its number of axes is only known at run time. Give the matrices a fixed size")
+    identity = np.eye(axes, axes + 1, dtype=np.float32)[None]
+    points = g.op("AffineGrid", identity, g.concat([[1], size.slice(0, 1)]), align_corners=align_corners)
+    points = g.op("Pad", points.reshape([-1, axes]).cast(theta.dtype), [0, 0, 0, 1], 1)
+    return [step.dy.reshape([theta.dim(0), points.dim(0), axes]).transpose(0, 2, 1) @ points]
 
 
 @rule("RoiAlign")

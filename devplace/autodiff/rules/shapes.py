@@ -3,7 +3,7 @@
 from typing import Any
 
 from devplace.autodiff.rules.common import constant_integers, filled_like, rule, sum_to_shape
-from devplace.autodiff.rules.indexing import undo_gather
+from devplace.autodiff.rules.indexing import undo_gather, undo_rearranging
 from devplace.graph import Size, Value
 from devplace.graph.derivatives import Gradients, Step
 
@@ -15,7 +15,7 @@ def reshape(step: Step, x: Value, target: Value | None = None, **settings: Any) 
 
 @rule("Transpose")
 def transpose(step: Step, x: Value, *, perm: tuple[int, ...] = ()) -> Gradients:
-    return [step.dy.transpose(*map(perm.index, range(len(perm))))]
+    return [step.g.op("Transpose", step.dy, perm=[*map(perm.index, range(len(perm)))] or None)]
 
 
 @rule("Expand")
@@ -51,12 +51,18 @@ def slice_(
     step: Step, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Gradients:
     g, dx = step.g, step.dy
+    if axes is not None and axes.constant is None:
+        return [undo_rearranging(dx, x, lambda places: g.op("Slice", places, starts, ends, axes, steps))]
     cut = range(_length(starts, x.rank)) if axes is None else map(x.axis, constant_integers(axes, "axes"))
     pads: list[Size] = [0] * (2 * x.rank)
     for position, axis in enumerate(cut):
         start, size = _element(starts, position), x.dim(axis)
         stride = 1 if steps is None else _element(steps, position)
-        if stride == 1:
+        if stride == 1 and start == 0 and x.shape[axis] == step.y.shape[axis]:
+            continue
+        if stride == -1 and x.shape[axis] == step.y.shape[axis]:
+            dx = dx.slice(axis, -1, None, -1)
+        elif stride == 1:
             pads[axis] = _clamped_index(x, axis, start)
             pads[x.rank + axis] = size - pads[axis] - step.y.dim(axis)
         else:
@@ -73,6 +79,8 @@ def pad(
     if mode == "constant":
         dx = g.op("Pad", dx, -pads, None, axes)
         return [dx, None, None if fill is None else (step.dy.sum() - dx.sum()).reshape_like(fill)]
+    if axes is not None and axes.constant is None:
+        return [undo_rearranging(dx, x, lambda places: g.op("Pad", places, pads, None, axes, mode=mode))]
     padded = list(range(x.rank) if axes is None else map(x.axis, constant_integers(axes, "axes")))
     for position, axis in enumerate(padded):
         amounts = [_element(pads, position), _element(pads, len(padded) + position)]
@@ -80,6 +88,11 @@ def pad(
             sources = g.op("Pad", g.range(x.dim(axis)), g.sizes(amounts), mode=mode)
             dx = undo_gather(dx, sources, axis, x.dim(axis))
     return [dx]
+
+
+@rule("ReverseSequence")
+def reverse_sequences(step: Step, x: Value, lengths: Value, **axes: int) -> Gradients:
+    return [step.g.op("ReverseSequence", step.dy, lengths, **axes)]
 
 
 @rule("Trilu")
