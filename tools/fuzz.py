@@ -24,10 +24,11 @@ from devplace.cli.options import parse_inputs
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
+from devplace import wire
 from devplace.data import open_dataset
 from devplace.errors import DevplaceError
 from devplace.files import decode_text
-from devplace.net import Model, Net, Op, fills, wire
+from devplace.net import Model, Net, Op, fills
 from devplace.net.binary import parse_binary_net, write_binary_net
 from devplace.net.checkpoints import read_checkpoint
 from devplace.net.messages import MessageReader

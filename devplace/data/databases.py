@@ -11,7 +11,7 @@ from devplace.data.mapped import WatchedFile, watch
 from devplace.errors import DataError
 from devplace.net import minidb
 from devplace.net.lmdb_files import open_lmdb
-from devplace.net.wire import Buffer
+from devplace.wire import Buffer
 
 
 class Database(Protocol):

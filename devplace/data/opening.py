@@ -18,8 +18,8 @@ from devplace.files import PathLike, read_bytes
 from devplace.net.array_files import NpyFiles, NpzFile, is_npy, is_npz, parse_npy
 from devplace.net.lmdb_files import is_lmdb
 from devplace.net.minidb import is_minidb
-from devplace.net.wire import Buffer
 from devplace.tensors import Array, TensorSpec
+from devplace.wire import Buffer
 
 _FORMATS = "an .npz file, a folder of .npy files, an LMDB, a minidb, an image or a folder of images"
 _EMPTY_ZIP = b"PK\x05\x06"

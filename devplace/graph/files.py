@@ -4,15 +4,17 @@ import contextlib
 import copy
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from devplace import wire
 from devplace.errors import FileError, GraphError
 from devplace.files import Outputs, PathLike, array_chunks, read_bytes
+from devplace.graph.mapped_weights import GRAPH_INITIALIZER, MODEL_GRAPH, TENSOR_RAW_DATA, split_weights
 from devplace.near_misses import explain
 
 LARGEST_SINGLE_FILE = 2_000_000_000
@@ -20,27 +22,52 @@ LARGEST_SINGLE_FILE = 2_000_000_000
 
 _STREAMED_FROM_BYTES = 1024
 _EXTERNAL_ALIGNMENT = 1 << 16  # Lets ONNX Runtime map the weights on every system.
-_MAP_TYPE = "devplace.map_type"
-_MODEL_GRAPH, _GRAPH_INITIALIZER, _TENSOR_RAW_DATA = 7, 5, 9
+_MAP_TYPE, _DECLARED_LOCATION = "devplace.map_type", "devplace.location"
 
 
 def load_onnx(path: PathLike) -> ir.Model:
-    """The model in a file. External weights stay on disk, and must lie in the model's folder."""
+    """The model in a file. The weights of a large file stay on disk, as do external ones, which must lie beside it."""
     content = read_bytes(path)
     try:
-        proto = onnx.ModelProto.FromString(memoryview(content))  # type: ignore[arg-type]
-    except DecodeError:
+        message, weights = (content, {}) if isinstance(content, bytes) else split_weights(content)
+        proto = onnx.ModelProto.FromString(message)
+    except (DecodeError, wire.WireError):
         proto = onnx.ModelProto()
     if not proto.HasField("graph") or not proto.opset_import:
         cause = explain(content) or "is not an ONNX model, or is truncated. Check the path, or fetch it again."
         raise FileError(f"{path} {cause}")
     model = from_proto(proto, str(path))
+    for name, value in model.graph.initializers.items():
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = _behind_link(value.const_value, Path(path))
+        elif name in weights:
+            value.const_value = weights[name]
     folder = Path(path).resolve().parent
     for tensor in tensors(model):
         if isinstance(tensor, ir.ExternalTensor):
             tensor.base_dir = folder
             _check_external(tensor, folder, path)
     return model
+
+
+def _behind_link(tensor: ir.ExternalTensor, path: Path) -> ir.ExternalTensor:
+    """In Hugging Face's cache, the model and its weights are links into one folder, where they have other names."""
+    if not path.is_symlink() or "\0" in str(tensor.location):
+        return tensor
+    folder, data = path.resolve().parent, (path.parent / tensor.location).resolve()
+    if (folder / tensor.location).exists() or not data.is_relative_to(folder):
+        return tensor
+    notes: dict[str, Any] = {"doc_string": tensor.doc_string, "metadata_props": tensor.metadata_props}
+    place = (data.relative_to(folder), tensor.offset, tensor.length)
+    linked = ir.ExternalTensor(*place, tensor.dtype, shape=tensor.shape, name=tensor.name or "", **notes)
+    linked.meta[_DECLARED_LOCATION] = tensor.location
+    return linked
+
+
+def external_locations(model: ir.Model) -> list[str]:
+    """What the model's file calls the files of its weights."""
+    external = (tensor for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor))
+    return sorted({str(tensor.meta.get(_DECLARED_LOCATION, tensor.location)) for tensor in external})
 
 
 def from_proto(proto: onnx.ModelProto, what: str = "the model") -> ir.Model:
@@ -171,9 +198,9 @@ def _large_weights(model: ir.Model) -> list[tuple[str, ir.TensorProtocol]]:
 def _append_initializers(file: IO[bytes], weights: Sequence[tuple[str, ir.TensorProtocol]]) -> None:
     """Protobuf merges a message that occurs twice, so each weight can follow as a graph of one initializer."""
     for name, tensor in weights:
-        start = _header(name, tensor).SerializeToString() + _field_start(_TENSOR_RAW_DATA, tensor.nbytes)
-        for field in (_GRAPH_INITIALIZER, _MODEL_GRAPH):
-            start = _field_start(field, len(start) + tensor.nbytes) + start
+        start = _header(name, tensor).SerializeToString() + wire.header(TENSOR_RAW_DATA, tensor.nbytes)
+        for field in (GRAPH_INITIALIZER, MODEL_GRAPH):
+            start = wire.header(field, len(start) + tensor.nbytes) + start
         file.write(start)
         file.writelines(_content(tensor))
 
@@ -208,14 +235,6 @@ def _content(tensor: ir.TensorProtocol) -> Iterator[bytes | memoryview]:
         yield chunk.view(np.uint8).data
 
 
-def _field_start(number: int, length: int) -> bytes:
-    encoded = bytearray([number << 3 | 2])
-    while length > 0x7F:
-        encoded.append(length & 0x7F | 0x80)
-        length >>= 7
-    return bytes([*encoded, length])
-
-
 def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
     """Every initializer and constant, those of subgraphs and functions too."""
     for graph in model.graphs():
@@ -235,3 +254,5 @@ def _check_external(tensor: ir.ExternalTensor, folder: Path, model_path: PathLik
         raise FileError(f"{where}, which is missing. Copy that file beside the model.")
     if data.stat().st_size < (tensor.offset or 0) + tensor.nbytes:
         raise FileError(f"{where}, which is truncated. Copy that file again.")
+    if data.stat().st_nlink > 1:
+        raise FileError(f"{where}, which has several hard links, and ONNX refuses such a file. Replace it by a copy.")

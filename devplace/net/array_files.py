@@ -17,8 +17,8 @@ import numpy as np
 from devplace import near_misses
 from devplace.errors import FileError
 from devplace.files import read_bytes
-from devplace.net.wire import Buffer
 from devplace.tensors import Array
+from devplace.wire import Buffer
 
 _NPY_MAGIC = b"\x93NUMPY"
 _LONGEST_HEADER = 1 << 14

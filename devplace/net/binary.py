@@ -9,14 +9,15 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
+from devplace import wire
 from devplace.errors import NetError
 from devplace.files import array_chunks, release_pages
-from devplace.net import limits, wire
+from devplace.net import limits
 from devplace.net.messages import MessageReader, to_message, too_many_parts
 from devplace.net.ops import Argument, Net, Op
 from devplace.net.schema import ARG_FLOATS, ARG_INTS, NET_OP, OP_ARG, ArgumentDef, NetDef, OperatorDef
-from devplace.net.wire import DELIMITED, FIXED32, Buffer, Field
 from devplace.tensors import Array
+from devplace.wire import DELIMITED, FIXED32, Buffer, Field
 
 _FLOAT_TAG = ARG_FLOATS << 3 | FIXED32
 _TAGGED_FLOAT = np.dtype([("tag", "u1"), ("value", "<f4")])

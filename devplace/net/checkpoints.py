@@ -20,7 +20,7 @@ from devplace.net.messages import MessageReader, read_only, too_many_parts
 from devplace.net.ops import Net, Op
 from devplace.net.schema import BlobProto, Message, MetaNetDef
 from devplace.net.tensor_protos import shaped, tensor_array
-from devplace.net.wire import Buffer
+from devplace.wire import Buffer
 
 _META_NET = "!!META_NET_DEF"
 _CHUNK_SEPARATOR = b"#%"

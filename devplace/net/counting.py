@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import cache
 from itertools import islice
 
-from devplace.net import limits, wire
+from devplace import wire
+from devplace.net import limits
 from devplace.net.schema import Message
 
 

@@ -6,7 +6,7 @@ import weakref
 from pathlib import Path
 
 from devplace.errors import DevplaceError
-from devplace.net.wire import Buffer
+from devplace.wire import Buffer
 
 DATA_FILE = "data.mdb"
 

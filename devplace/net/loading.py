@@ -20,7 +20,7 @@ from devplace.net.plans import take_net
 from devplace.net.schedule import Schedule
 from devplace.net.value_info import read_value_info
 from devplace.net.weight_files import read_weights, warn_of_left_out
-from devplace.net.wire import Buffer
+from devplace.wire import Buffer
 
 
 @runtime_checkable

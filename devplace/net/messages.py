@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from devplace import wire
 from devplace.devices.option import DeviceOption
 from devplace.errors import FileError, NetError
-from devplace.net import limits, wire
+from devplace.net import limits
 from devplace.net.counting import holds_too_many, is_too_deep
 from devplace.net.ops import Argument, Net, Op
 from devplace.net.schema import ARG_FLOATS, Message

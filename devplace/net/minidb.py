@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from devplace.errors import FileError
-from devplace.net.wire import Buffer
+from devplace.wire import Buffer
 
 _SIZES = struct.Struct("<ii")
 _LONGEST_KEY = 4096

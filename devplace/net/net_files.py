@@ -6,10 +6,10 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from devplace import near_misses
+from devplace import near_misses, wire
 from devplace.errors import FileError
 from devplace.files import decode_text
-from devplace.net import limits, wire
+from devplace.net import limits
 from devplace.net.binary import parse_binary_net
 from devplace.net.messages import MessageReader, too_deep
 from devplace.net.ops import Net
@@ -17,7 +17,7 @@ from devplace.net.schedule import Schedule, runs_of
 from devplace.net.schema import NET_OP, PlanDef, TensorProtos
 from devplace.net.text import is_text, parse_text_nets
 from devplace.net.versions import nested_net
-from devplace.net.wire import Buffer
+from devplace.wire import Buffer
 
 NAMELESS_NET = Net(other_fields=b"\x0a\x00")
 """How a net with nothing in it is stored: with `name: ""`, as a file of no bytes looks like a failed download."""

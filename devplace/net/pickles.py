@@ -17,8 +17,8 @@ import numpy as np
 from devplace.errors import FileError
 from devplace.net import limits
 from devplace.net.tensor_protos import shaped
-from devplace.net.wire import Buffer
 from devplace.tensors import Array, DType
+from devplace.wire import Buffer
 
 _START = re.compile(rb"\x80[\x02-\x05]|\(dp[01]\r?\n|\}q[\x00\x01]|ccollections\n")
 _MALFORMED = (pickle.UnpicklingError, ValueError, TypeError, LookupError, AttributeError, OverflowError)

@@ -16,8 +16,8 @@ from devplace.net.messages import MessageReader, read_only, to_message, too_deep
 from devplace.net.ops import Argument, Net
 from devplace.net.schedule import Schedule, runs_of
 from devplace.net.schema import NetDef, PlanDef
-from devplace.net.wire import Buffer
 from devplace.tensors import Array
+from devplace.wire import Buffer
 
 _CONTROL_CHARACTER = re.compile("[\x00-\x08\x0e-\x19\x1b-\x1f]")
 _START_OF_A_PLAN = re.compile(r"""(?:\s|#.*+|name\s*:\s*(?:"[^"\n]*"|'[^'\n]*'))*+(?:network|execution_step)\b""")

@@ -16,8 +16,8 @@ from devplace.net.ops import Net, Op
 from devplace.net.pickles import is_pickle, read_pickled_arrays
 from devplace.net.readers import READER_OPS
 from devplace.net.versions import net_effects
-from devplace.net.wire import Buffer
 from devplace.tensors import Array
+from devplace.wire import Buffer
 
 _FIRST_REPLICA = "gpu_0/"
 

@@ -13,12 +13,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from devplace import wire
 from devplace.arguments import as_path
 from devplace.data import ImageOptions
 from devplace.devices.generators import default_generator
 from devplace.errors import ConversionError, DevplaceWarning, FileError, GraphError, UsageError, suggestion
 from devplace.files import ONNX_MODEL, PathLike, find_onnx_file, read_bytes
-from devplace.net import Model, load, wire
+from devplace.net import Model, load
 from devplace.net.loading import model_files
 from devplace.net.readers import reader_outputs
 from devplace.net.versions import Dataflow
@@ -206,7 +207,9 @@ class _OnnxFile(ModelSource):
             self._locations[own] = _external_files(self._load()) if noted is None else json.loads(noted)
             if disk and noted is None and file_digest(self._path, disk) == own:
                 disk.note(identity, json.dumps(self._locations[own]))
-        files = [self._path.parent / location for location in self._locations[own]]
+        # A link to the model has the weights beside its target, or links to them beside itself.
+        places = [(self._path.resolve().parent / name, self._path.parent / name) for name in self._locations[own]]
+        files = [beside_target if beside_target.exists() else beside_link for beside_target, beside_link in places]
         if not all(path.is_file() for path in files):
             self._load()  # It says which weight is missing.
         return digest("onnx", own, [file_digest(path, disk) for path in files])
@@ -261,11 +264,9 @@ def _message_digests(message: Any) -> list[object]:
 
 
 def _external_files(model: "ir.Model") -> list[str]:
-    import onnx_ir as ir
+    from devplace.graph.files import external_locations
 
-    from devplace.graph.files import tensors
-
-    return sorted({str(tensor.location) for tensor in tensors(model) if isinstance(tensor, ir.ExternalTensor)})
+    return external_locations(model)
 
 
 def _select(model: "ir.Model", conversion: Conversion) -> Converted:

@@ -3,8 +3,10 @@ import onnx
 import onnx_ir as ir
 import pytest
 
+from devplace import Executor
 from devplace.errors import FileError
 from devplace.graph import Builder, files
+from tests.support.onnx_models import parse
 from tests.support.stock_onnxruntime import run_stock
 
 WEIGHT = np.random.default_rng(0).normal(size=(700, 900)).astype(np.float32)
@@ -87,3 +89,32 @@ def test_what_an_exporter_noted_on_a_large_weight_is_kept(tmp_path, external):
     loaded = model.graph.initializers["w"]
     assert (loaded.metadata_props, loaded.const_value.doc_string) == ({"from": "fc"}, "trained")
     assert files.external_files(model) == [tmp_path / "m.onnx.data"] * external
+
+
+def test_links_into_one_folder_are_followed_as_in_a_download_cache(split_model):
+    snapshot = split_model.parents[1] / "snapshot"
+    snapshot.mkdir()
+    for name, blob in (("m.onnx", "1f"), ("m.onnx.data", "2e")):
+        (snapshot / name).symlink_to(split_model.with_name(name).rename(split_model.with_name(blob)))
+    weights = files.load_onnx(snapshot / "m.onnx").graph.initializers.values()
+    np.testing.assert_array_equal(max((value.const_value.numpy() for value in weights), key=np.size), WEIGHT.T)
+    with Executor(snapshot / "m.onnx") as executor:
+        np.testing.assert_allclose(executor.run({"x": X})["y"], X @ WEIGHT.T, atol=1e-3)
+    split_model.with_name("twin").hardlink_to(split_model.with_name("2e"))
+    with pytest.raises(FileError, match="several hard links"):
+        files.load_onnx(snapshot / "m.onnx")
+
+
+@pytest.mark.parametrize("name", ["w", "wx", "wxy", "wxyz"])
+def test_the_weights_of_a_large_file_stay_in_it_at_any_offset(tmp_path, monkeypatch, name):
+    monkeypatch.setattr("devplace.files._MAP_FROM_BYTES", 1)
+    proto = parse(f"(float[1, 900] x) => (float[1, 700] y) {{ y = Gemm<transB=1>(x, {name}) }}", **{name: WEIGHT})
+    onnx.save(proto, tmp_path / "m.onnx")
+    model = files.load_onnx(tmp_path / "m.onnx")
+    weight = model.graph.initializers[name].const_value
+    assert isinstance(weight, ir.LazyTensor)
+    assert weight.numpy().flags.aligned
+    assert files.to_proto(model).graph.initializer == proto.graph.initializer
+    (tmp_path / "cut.onnx").write_bytes(proto.SerializeToString()[:100_000])
+    with pytest.raises(FileError, match="truncated"):
+        files.load_onnx(tmp_path / "cut.onnx")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from devplace.net import Model, Net, Op, wire
+from devplace import wire
+from devplace.net import Model, Net, Op
 
 NET_FIXTURES = Path(__file__).parents[1] / "net" / "fixtures"
 DATA_FIXTURES = Path(__file__).parents[1] / "data" / "fixtures"
