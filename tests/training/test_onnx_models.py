@@ -43,8 +43,8 @@ def test_a_fixed_batch_size_is_freed_where_its_place_is_certain(tmp_path):
 
 def test_any_other_fixed_batch_size_must_be_kept(tmp_path):
     text = """m (float[4, 6] data) => (float[4, 3] y) {
-        t = Transpose(data) r = Reshape(t, sizes) x = Transpose(r) d = Dropout(x) y = MatMul(d, w) }"""
-    model = model_of(text, w=(6, 3), sizes=np.array([-1, 4]))
+        t = Reshape(data, sizes) r = Transpose(t) x = Flatten(r) d = Dropout(x) y = MatMul(d, w) }"""
+    model = model_of(text, w=(6, 3), sizes=np.array([6, 4]))
     with pytest.raises(TrainingError, match=r"batches of exactly 4.*would get 3"):
         Trainer(model, DATA, batch_size=4).fit(tmp_path)
     assert Trainer(model, small_data(24), batch_size=4).fit(tmp_path).steps == 6

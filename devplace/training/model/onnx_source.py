@@ -2,48 +2,53 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import ShapeInferencePass
 
 from devplace.data import ImageOptions
 from devplace.data.samples import Samples
+from devplace.devices import Generator
 from devplace.errors import UsageError
 from devplace.files import ONNX_MODEL
-from devplace.graph import Builder, metadata
-from devplace.graph.cleanup import remove_unused
-from devplace.graph.files import save_onnx
-from devplace.graph.nodes import describe
+from devplace.graph import Builder
+from devplace.graph.files import external_files, load_onnx, save_onnx, to_proto, without_weights
 from devplace.graph.opsets import to_current_opset
 from devplace.tensors import Array, InputSpecs, TensorSpec
-from devplace.training.model.source import Forward, Labelled
-from devplace.training.passes.untying import untie
+from devplace.training.model.adapter_files import with_adapters, write_adapters
+from devplace.training.model.preparing import prepare
+from devplace.training.model.source import ADAPTERS, Forward, Labelled
+from devplace.training.model.stored import Adapter, StoredModel
+from devplace.training.model.trainable import Trainable
+from devplace.training.model.verifying import cut, require_outputs, run
+from devplace.training.passes.batch import BATCH, declared_batch, free_batch
+from devplace.training.passes.unfolding import with_derived
+from devplace.training.settings import Settings
 
 _LOSS_OPERATORS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
-_PYTORCH_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-# A float with one element is a weight in these operators, and elsewhere a constant such as attention's scale.
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu")
-_NORMALISATIONS = ("BatchNormalization", "InstanceNormalization", "LayerNormalization", "GroupNormalization")
 
 
 class OnnxSource:
-    def __init__(self, model: ir.Model, name: str, files: Sequence[Path] = ()) -> None:
-        """`model` is consumed."""
-        self.name, self.files = name, files
-        self._model = model = to_current_opset(model)
-        graph = model.graph
-        for value in [value for value in graph.inputs if value.is_initializer()]:
-            graph.inputs.remove(value)
-        for node in graph:
-            _set_inference_mode(node)
-        remove_unused(graph)
-        if model.producer_name == "pytorch":
-            untie(graph, _is_weight)
-        ShapeInferencePass(check_type=False, strict_mode=False)(model)
-        self._values = ir.convenience.create_value_mapping(graph, include_subgraphs=False)
-        self.outputs = [value.name or "" for value in graph.outputs]
-        self.blobs: Collection[str] = self._values.keys()
+    def __init__(
+        self, model: ir.Model, path: Path | None, settings: Settings, generator: Generator, *, as_released: bool = False
+    ) -> None:
+        """`model` is consumed. `generator` gives adapters their first values."""
+        self._data_files = external_files(model)
+        self.name = str(path or "the model")
+        self.files: Sequence[Path] = [] if path is None else [path, *self._data_files]
+        self.weights = StoredModel(model, inline=settings.lora is not None, as_released=as_released)
+        self._prepared = prepare(self.weights, settings, generator, as_released=as_released)
+        self._model, self.catalogue = self._prepared.model, self._prepared.weights
+        self._values = ir.convenience.create_value_mapping(self._model.graph, include_subgraphs=False)
+        self._mixes_samples = False
+        self.outputs = [value.name or "" for value in self._model.graph.outputs]
+        stored = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+        self.blobs: Collection[str] = {name: None for name in self._values if name in stored}
+        self.written: Sequence[str] = [ONNX_MODEL, *([f"{ONNX_MODEL}.data"] if self._data_files else [])]
+        if settings.lora_save == "adapters":
+            self.written = [ADAPTERS]
 
     def losses(self) -> list[str]:
         outputs = (value for value in self._model.graph.outputs if value.dtype and value.dtype.is_floating_point())
@@ -57,70 +62,84 @@ class OnnxSource:
         is_fed = node.inputs[1].is_graph_input()
         return Labelled(node.inputs[0].name or "", 1, node.inputs[1].name or "", ignored) if is_fed else None
 
+    def input_ranks(self, outputs: Sequence[str]) -> dict[str, int | None]:
+        inputs = cut(self._model, outputs).graph.inputs
+        return {value.name or "": None if value.shape is None else len(value.shape) for value in inputs}
+
     def inputs(self, outputs: Sequence[str], samples: Samples, given: InputSpecs) -> dict[str, TensorSpec]:
         if given:
-            raise UsageError(f"{self.name} declares its own inputs. Leave --input out.")
+            raise UsageError(f"{self.name} declares its own inputs. Leave `inputs=` out.")
         g = Builder()
-        specs = {value.name or "": g.wrap(value).spec for value in self._cut(outputs).graph.inputs}
-        return {name: TensorSpec(dtype, shape and ("N", *shape[1:])) for name, (dtype, shape) in specs.items()}
+        specs = {value.name or "": g.wrap(value).spec for value in cut(self._model, outputs).graph.inputs}
+        return {name: TensorSpec(dtype, shape and (BATCH, *shape[1:])) for name, (dtype, shape) in specs.items()}
 
     def image_options(self, given: ImageOptions) -> ImageOptions:
         return given
 
     def forward(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> Forward:
-        model = self._cut(outputs)
-        for node in model.graph:
-            if metadata.SOURCE_TYPE not in node.metadata_props:
-                # Nodes that are derived from this one inherit these, for pins, messages and the timeline.
-                node.metadata_props[metadata.SOURCE_TYPE] = node.op_type
-                node.metadata_props[metadata.SOURCE_NAME] = node.name or ""
-                node.metadata_props[metadata.SOURCE_OUTPUT] = node.outputs[0].name or ""
-        return Forward(model, {name for name, value in model.graph.initializers.items() if _is_weight(value)})
+        model = cut(self._model, outputs)
+        for value in model.graph.inputs:
+            if value.shape is None and (shape := inputs[value.name or ""].shape) is not None:
+                value.shape = ir.Shape(shape)
+        changing = {name for name, weight in self.catalogue.items() if weight.kind == "weight"}
+        model, self._mixes_samples, obstacle = free_batch(model, changing, _evaluate)
+        fixed = (declared_batch(model) or 0, f"its batch size is built into {obstacle}") if obstacle else None
+        return Forward(model, self.catalogue, fixed)
 
-    def save(self, folder: Path, weights: Mapping[str, Array], inputs: Mapping[str, TensorSpec]) -> None:
-        model = self._model.clone()
-        for name, array in weights.items():
-            model.graph.initializers[name].const_value = ir.Tensor(array, name=name)
-        save_onnx(model, folder / ONNX_MODEL)
+    def require_savable(self, trainable: Trainable, outputs: Sequence[str]) -> None:
+        without_weights(self.weights.model)
 
-    def _cut(self, outputs: Sequence[str]) -> ir.Model:
-        model = self._model.clone()
-        values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
-        model.graph.outputs.clear()
-        model.graph.outputs.extend(values[name] for name in outputs)
-        used = remove_unused(model.graph)
-        for value in [value for value in model.graph.inputs if value not in used]:
-            model.graph.inputs.remove(value)
+    def result(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> onnx.ModelProto:
+        return to_proto(self._trained(weights, notes))
+
+    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, Any] | None = None) -> None:
+        notes = {key: text for key, text in (notes or {}).items() if isinstance(text, str)}
+        if ADAPTERS in self.written:
+            write_adapters(folder / ADAPTERS, self.weights, *self._as_stored(weights), notes or {})
+        else:
+            save_onnx(self._trained(weights, notes), folder / ONNX_MODEL, external=bool(self._data_files))
+
+    def verify(self, folder: Path, batch: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+        path = folder / self.written[0]
+        model = with_adapters(self.weights, path) if path.name == ADAPTERS else load_onnx(path)
+        outputs = {name: np.asarray(array) for name, array in outputs.items() if name in self.blobs}
+        model = cut(model, outputs)
+        batch = {value.name: batch[value.name] for value in model.graph.inputs if value.name and value.name in batch}
+        size, count = declared_batch(model), max(map(len, batch.values()), default=0)
+        if size not in (None, count):
+            if self._mixes_samples or any(array.shape[:1] != (count,) for array in outputs.values()):
+                model = free_batch(to_current_opset(model), (), _evaluate).model
+            else:  # The file keeps its fixed batch, which these samples fill.
+                rows = np.arange(size or 0) % count
+                batch, outputs = ({name: np.asarray(x)[rows] for name, x in each.items()} for each in (batch, outputs))
+        require_outputs(path, model, batch, outputs)
+
+    def _trained(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None) -> ir.Model:
+        model = self.weights.with_weights(*self._as_stored(weights))
+        model.metadata_props.update(notes or {})
         return model
+
+    def _as_stored(self, weights: Mapping[str, Array]) -> tuple[dict[str, Array], dict[str, Adapter]]:
+        """An adapter that the outputs do not need has not been trained, and one that is half frozen has one half."""
+        arrays, start = with_derived(weights, self._prepared.derived), self._model.graph.initializers
+
+        def latest(name: str) -> Array:
+            tensor = start[name].const_value
+            assert tensor is not None
+            return weights.get(name, tensor.numpy())
+
+        adapters = {
+            name: Adapter(latest(down), latest(up), scale)
+            for name, (down, up, scale) in self._prepared.adapters.items()
+            if up in weights
+        }
+        return {name: array for name, array in arrays.items() if name in self.weights}, adapters
+
+
+def _evaluate(model: ir.Model, value: ir.Value) -> Array | None:
+    part = cut(model, [value.name or ""])
+    return None if part.graph.inputs else run(part, {})[value.name or ""]
 
 
 def _is_from_loss_operator(value: ir.Value) -> bool:
     return (node := value.producer()) is not None and node.op_type in _LOSS_OPERATORS and value.index() == 0
-
-
-def _set_inference_mode(node: ir.Node) -> None:
-    """Training decides these operators' modes itself, and its result is for inference."""
-    if node.op_type == "Dropout" and len(node.inputs) > 2:
-        node.resize_inputs(2)
-    elif node.op_type == "BatchNormalization" and node.attributes.get_int("training_mode"):
-        if any(value.uses() for value in node.outputs[1:]):
-            raise UsageError(f"other nodes read the statistics of {describe(node)}. Export the model for inference.")
-        for value in node.outputs[1:]:
-            if value.is_graph_output() and node.graph is not None:
-                node.graph.outputs.remove(value)
-        del node.attributes["training_mode"]
-        node.resize_outputs(1)
-
-
-def _is_weight(value: ir.Value) -> bool:
-    tensor = value.const_value
-    if tensor is None or not tensor.dtype.is_floating_point():
-        return False
-    uses = value.uses()
-    if any(node.op_type == "BatchNormalization" and position > 2 for node, position in uses):
-        return True
-    if kind := value.metadata_props.get(_PYTORCH_KIND):
-        return kind == "PARAMETER"
-    if tensor.size == 1:
-        return any(node.op_type in _LAYERS + _NORMALISATIONS for node, _ in uses) or "bias" in (value.name or "")
-    return bool(np.isfinite(tensor.numpy()).all())  # Attention masks hold infinities.

@@ -1,21 +1,37 @@
 """What training asks of the model that it was given, be it a Caffe2 net or an ONNX model."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import onnx
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
 from devplace.data.samples import Samples
+from devplace.files import ONNX_MODEL
+from devplace.net import Model
 from devplace.tensors import Array, InputSpecs, TensorSpec
+from devplace.training.model.trainable import Trainable
+from devplace.training.model.weights import Weight
+
+ADAPTERS = "adapters.npz"
+SAVED_FILES = (ONNX_MODEL, f"{ONNX_MODEL}.data", ADAPTERS, "predict_net.pb", "init_net.pb", "value_info.json")
+"""All that a source may write."""
 
 
-class Forward(NamedTuple):
+@dataclass(frozen=True)
+class Forward:
     model: ir.Model
-    """In inference mode."""
-    weights: Collection[str]
-    """The initializers that training may change, as opposed to constants."""
+    """In inference mode and opset 21, with no half precision. The first axis of each input is the batch, `N`."""
+    weights: Mapping[str, Weight]
+    """What is known of its float initializers. Any other is a constant."""
+    fixed_batch: tuple[int, str] | None = None
+    """The one batch size that the model takes, if it could not be made dynamic, and why."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.model, self.weights))
 
 
 class Labelled(NamedTuple):
@@ -34,11 +50,24 @@ class Source(Protocol):
     files: Sequence[Path]
     outputs: list[str]
     blobs: Collection[str]
+    written: Sequence[str]
+    """The files that `save` writes."""
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """As stored, and read only when asked for."""
+
+    @property
+    def catalogue(self) -> Mapping[str, Weight]:
+        """What is known of each weight, whichever outputs are trained."""
 
     def losses(self) -> list[str]:
         """The blobs that look like the model's own loss."""
 
     def labelled(self, loss: str) -> Labelled | None: ...
+
+    def input_ranks(self, outputs: Sequence[str]) -> dict[str, int | None]:
+        """The inputs that `outputs` need, in the model's order, with their ranks where the model tells them."""
 
     def inputs(self, outputs: Sequence[str], samples: Samples, given: InputSpecs) -> dict[str, TensorSpec]:
         """What `outputs` need to be fed with. `given` and `samples` tell what the model leaves open."""
@@ -46,7 +75,17 @@ class Source(Protocol):
     def image_options(self, given: ImageOptions) -> ImageOptions:
         """With what the model itself says about its images."""
 
-    def forward(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> Forward: ...
+    def forward(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> Forward:
+        """The graph of `outputs`. The model is later saved for the inputs and outputs of the last call."""
 
-    def save(self, folder: Path, weights: Mapping[str, Array], inputs: Mapping[str, TensorSpec]) -> None:
-        """Write the model with these weights, ready for inference."""
+    def require_savable(self, trainable: Trainable, outputs: Sequence[str]) -> None:
+        """Raise now if the trained model could not be written, and warn of what it will lack."""
+
+    def result(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> Model | onnx.ModelProto:
+        """The model with these weights of the forward graph, ready for inference. `notes` are ONNX metadata."""
+
+    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, Any] | None = None) -> None:
+        """Write `result`."""
+
+    def verify(self, folder: Path, batch: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
+        """Load what `save` wrote and run it. Raise unless it gives `outputs`, the trainer's own for `batch`."""

@@ -1,0 +1,71 @@
+"""Running a model that was just saved, and holding it to what the trainer itself computed."""
+
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import onnx_ir as ir
+
+from devplace.errors import DevplaceError, TrainingError
+from devplace.graph.cleanup import remove_unused
+from devplace.graph.rows import draws_random_numbers
+from devplace.runtime.ort import Program
+from devplace.tensors import Array
+from devplace.training.passes.widening import half_types, widen
+
+# Of the error's norm, relative to the output's. Rounding the weights to the model's own type makes most of it.
+_TOLERANCES = {ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 1e-1}
+_QUANTISED_TOLERANCE, _TOLERANCE = 5e-2, 1e-3
+
+
+def cut(model: ir.Model, outputs: Iterable[str]) -> ir.Model:
+    """A copy that computes these values of the main graph, from only the inputs that they need."""
+    model = model.clone()
+    values = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
+    model.graph.outputs.clear()
+    model.graph.outputs.extend(values[name] for name in outputs)
+    used = remove_unused(model.graph)
+    for value in [value for value in model.graph.inputs if value not in used]:
+        model.graph.inputs.remove(value)
+        model.graph.initializers.pop(value.name or "", None)
+    return model
+
+
+def run(model: ir.Model, batch: Mapping[str, Array]) -> dict[str, Array]:
+    """On the CPU, with the inputs that it takes, in the types that it takes."""
+    program = Program.of(model, threads=1)
+    return program.run({name: np.asarray(batch[name], spec.dtype) for name, spec in program.inputs.items()})
+
+
+def require_outputs(what: object, model: ir.Model, batch: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
+    """Raise unless `model`, which messages call `what`, gives `expected` for `batch`."""
+    model = cut(model, expected)
+    nodes, halves = list(model.graph.all_nodes()), half_types(model)
+    is_quantised = any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in nodes)
+    tolerance = max([_QUANTISED_TOLERANCE if is_quantised else _TOLERANCE, *(_TOLERANCES[each] for each in halves)])
+    if ir.DataType.BFLOAT16 in halves:  # ONNX Runtime has few kernels for it on the CPU.
+        widen(model)
+    try:
+        found = run(model, batch)
+    except DevplaceError as error:
+        raise TrainingError(f"{what} was written, but does not run: {error} The checkpoint has the weights.") from error
+    if any(map(draws_random_numbers, nodes)):
+        return
+    for name, array in expected.items():
+        if difference := _difference(found[name], np.asarray(array), tolerance):
+            raise TrainingError(
+                f"{what} does not compute what was trained: its {name!r} {difference}. Do not use it. The checkpoint "
+                "has the weights; please report this."
+            )
+
+
+def _difference(found: Array, expected: Array, tolerance: float) -> str:
+    if found.size != expected.size:
+        return f"has the shape {list(found.shape)}, not {list(expected.shape)}"
+    if expected.dtype.kind != "f":
+        return ""  # A class that is chosen may flip with rounding.
+    # Masked scores would drown the others.
+    counts = np.abs(expected := expected.astype(np.float64).ravel()) < np.finfo(np.float16).max
+    counts |= not counts.any() and np.isfinite(expected)
+    error = np.linalg.norm(found.astype(np.float64).ravel()[counts] - expected[counts])
+    size = max(np.linalg.norm(expected[counts]), 1e-2 * np.sqrt(counts.sum()))
+    return "" if error <= tolerance * size else f"is off by {error / size:.2%}"
