@@ -196,7 +196,7 @@ class _OnnxFile(ModelSource):
 
     def __init__(self, path: Path) -> None:
         self.name = str(path)
-        self._path = path.resolve()
+        self._path = path.parent.resolve() / path.name  # A link stays one: its weights may be links beside it.
         self._locations: dict[str, list[str]] = {}
 
     def digest(self, disk: DiskCache | None) -> str:

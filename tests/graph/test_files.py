@@ -99,7 +99,7 @@ def test_links_into_one_folder_are_followed_as_in_a_download_cache(split_model):
     weights = files.load_onnx(snapshot / "m.onnx").graph.initializers.values()
     np.testing.assert_array_equal(max((value.const_value.numpy() for value in weights), key=np.size), WEIGHT.T)
     with Executor(snapshot / "m.onnx") as executor:
-        np.testing.assert_allclose(executor.run({"x": X})["y"], X @ WEIGHT.T, atol=1e-3)
+        np.testing.assert_allclose(executor.run({"x": X})["y"], X @ WEIGHT.T + 1, atol=1e-3)
     split_model.with_name("twin").hardlink_to(split_model.with_name("2e"))
     with pytest.raises(FileError, match="several hard links"):
         files.load_onnx(snapshot / "m.onnx")
