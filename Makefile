@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint bench caffe2 torch constraints
+.PHONY: demo test lint bench slurm caffe2 torch constraints
 
 demo: $(VENV)/installed
 	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
@@ -20,6 +20,10 @@ lint: $(VENV)/installed
 # For example: make bench NETS=path/to/public/nets ONLY="conversion training"
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks $(if $(NETS),--nets $(NETS)) $(ONLY)
+
+# Needs root and Debian's Slurm: see tools/slurm.py.
+slurm: $(VENV)/installed
+	$(BIN)/python -m tools.under_slurm
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)

@@ -32,7 +32,11 @@ class Total(NamedTuple):
 
 
 class Trace:
-    """The events of one process, to which those of other ranks can be added. `events` is plain JSON data."""
+    """The events of one process, to which those of other ranks can be added. `events` is plain JSON data.
+
+    Args:
+        rank: The rank that its events belong to.
+    """
 
     def __init__(self, rank: int = 0) -> None:
         self.rank = rank
@@ -44,7 +48,16 @@ class Trace:
     def add(
         self, name: str, category: str, start_ns: int, end_ns: int | None, args: Event, thread: int | None = None
     ) -> None:
-        """Add a span, or an instant where `end_ns` is None. Times are `time.time_ns()`, which all ranks share."""
+        """Add a span or an instant. Times are `time.time_ns()`, which all ranks share.
+
+        Args:
+            name: What the timeline calls it.
+            category: The kind of work, by which viewers filter.
+            start_ns: When it began.
+            end_ns: When it ended, or None for an instant.
+            args: Details to show with it.
+            thread: The native id of its thread. By default the caller's.
+        """
         if len(self.events) >= MAX_EVENTS:
             return
         if thread is None:
@@ -60,22 +73,38 @@ class Trace:
         )
 
     def collect_at_end(self, collector: Callable[[], None]) -> None:
-        """Have `collector` add events that it gathered elsewhere, when the recording ends."""
+        """Have `collector` add events that it gathered elsewhere, when the recording ends.
+
+        Args:
+            collector: Is called once, with no arguments.
+        """
         self._collectors.append(collector)
 
     def merge(self, events: Iterable[Event]) -> None:
-        """Add another rank's `events`."""
+        """Add another rank's `events`.
+
+        Args:
+            events: The `events` of another trace.
+        """
         self.events.extend(events)
 
     def to_json(self) -> bytes:
-        """The file's content. Times count from the first event."""
+        """The trace as a file.
+
+        Returns:
+            JSON in the Trace Event format, with times that count from the first event.
+        """
         origin = min((event["ts"] for event in self.events if "ts" in event), default=0)
         events = [{**event, "ts": event["ts"] - origin} if "ts" in event else event for event in self.events]
         about = {"format": "devplace trace", "version": FORMAT_VERSION}
         return json.dumps({"traceEvents": events, "displayTimeUnit": "ms", "otherData": about}).encode()
 
     def totals(self) -> list[Total]:
-        """Where the time went, most first, summed over threads and ranks. Operators are summed by type."""
+        """Say where the time went, summed over threads and ranks.
+
+        Returns:
+            A total for each name of span, or type of operator, the largest first.
+        """
         calls: dict[tuple[str, str], int] = defaultdict(int)
         own_time: dict[tuple[str, str], int] = defaultdict(int)
         open_spans: dict[tuple[int, int], list[tuple[int, tuple[str, str]]]] = defaultdict(list)
@@ -104,13 +133,27 @@ _NOTHING = contextlib.nullcontext()
 
 
 def active() -> Trace | None:
-    """The trace that is being recorded."""
+    """Find the trace that is being recorded.
+
+    Returns:
+        That trace, or None.
+    """
     return _active
 
 
 @contextlib.contextmanager
 def record(rank: int = 0) -> Iterator[Trace]:
-    """Record every thread of this process. The trace is complete once the block has ended."""
+    """Record every thread of this process. The trace is complete once the block has ended.
+
+    Args:
+        rank: The rank that this process has in its job.
+
+    Yields:
+        The trace.
+
+    Raises:
+        UsageError: A trace is being recorded already.
+    """
     global _active
     if _active is not None:
         raise UsageError("a trace is already being recorded. Use that one, from devplace.tracing.active().")
@@ -124,12 +167,27 @@ def record(rank: int = 0) -> Iterator[Trace]:
 
 
 def span(name: str, /, category: str = "devplace", **args: object) -> contextlib.AbstractContextManager[None]:
-    """Mark the work of a `with` block on the timeline."""
+    """Mark the work of a `with` block on the timeline.
+
+    Args:
+        name: What the timeline calls it.
+        category: The kind of work, by which viewers filter.
+        **args: Details to show with it.
+
+    Returns:
+        A context manager, which does nothing unless a trace is being recorded.
+    """
     return _NOTHING if _active is None else _timed(_active, name, category, args)
 
 
 def instant(name: str, /, category: str = "devplace", **args: object) -> None:
-    """Mark a moment on the timeline."""
+    """Mark a moment on the timeline.
+
+    Args:
+        name: What the timeline calls it.
+        category: The kind of work, by which viewers filter.
+        **args: Details to show with it.
+    """
     if (trace := _active) is not None:
         trace.add(name, category, time.time_ns(), None, args)
 

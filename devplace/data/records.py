@@ -93,7 +93,7 @@ def _refuse_checkpoint(value: bytes, what: str) -> None:
         return
     if is_blob:
         raise DataError(
-            f"{what} is a checkpoint or a predictor export, not a dataset. Pass it as the net or with --init."
+            f"{what} is a checkpoint or a predictor export, not a dataset. Pass it as the net or with `init=`."
         )
 
 

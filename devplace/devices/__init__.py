@@ -1,7 +1,7 @@
 """Devices, their scopes, backends, random generators and streams."""
 
-from devplace.devices.backends import BACKENDS, Backend, backend_of
-from devplace.devices.device import CPU, Device, tensorflow_name
+from devplace.devices.backends import Backend, backend_of
+from devplace.devices.device import BACKENDS, CPU, Device, tensorflow_name
 from devplace.devices.fallback import DEFAULT_FALLBACK, FallbackList
 from devplace.devices.generators import Generator, default_generator, manual_seed, manual_seed_all
 from devplace.devices.kernels import KernelTable

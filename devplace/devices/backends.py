@@ -1,4 +1,4 @@
-"""What devplace needs to know to run on a kind of device. Vendors add theirs under the entry point group below."""
+"""What devplace needs to know to run on a kind of device. Vendors add theirs as `devplace.backends` plugins."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -6,10 +6,9 @@ from importlib import import_module
 from importlib.resources import files
 from typing import TYPE_CHECKING
 
-from devplace.devices.device import Device
+from devplace.devices.device import BACKENDS, Device
 from devplace.devices.kernels import KernelTable
 from devplace.errors import DeviceError, PluginError
-from devplace.registry import Registry
 
 if TYPE_CHECKING:
     from devplace.devices.generators import Generator
@@ -36,15 +35,30 @@ class Backend:
     """What to install when the backend is not usable."""
 
     def options_for(self, device: Device) -> dict[str, str]:
-        """The provider options that select `device`."""
+        """The provider options that select `device`.
+
+        Args:
+            device: One of this backend's devices.
+
+        Returns:
+            Options for ONNX Runtime's provider.
+        """
         return {**self.provider_options, **({self.index_option: str(device.index)} if self.index_option else {})}
 
 
-BACKENDS: Registry[Backend] = Registry("backend", "devplace.backends")
-
-
 def backend_of(device: str | Device) -> Backend:
-    """The backend that runs `device`. It need not be usable on this machine."""
+    """The backend that runs `device`. It need not be usable on this machine.
+
+    Args:
+        device: A device or its name.
+
+    Returns:
+        Its backend.
+
+    Raises:
+        DeviceError: No backend is installed for that kind of device.
+        PluginError: The plugin for it is faulty.
+    """
     kind = Device.parse(device).kind
     backend = BACKENDS.get(kind)
     if backend is None:

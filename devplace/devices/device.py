@@ -4,9 +4,17 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from devplace.devices.option import DeviceOption
 from devplace.errors import DeviceError, UsageError, suggestion
+from devplace.registry import Registry
+
+if TYPE_CHECKING:
+    from devplace.devices.backends import Backend
+
+BACKENDS: Registry[Backend] = Registry("backend", "devplace.backends")
+"""The kinds of device that models can run on, by name."""
 
 # By Caffe2's number for each.
 _CAFFE2_KINDS = ("cpu", "cuda", "mkldnn", "opengl", "opencl", "ideep", "hip", "fpga", "ort", "xla", "mlc")
@@ -35,7 +43,17 @@ class Device:
 
     @classmethod
     def parse(cls, device: str | Device) -> Device:
-        """Read `cpu`, `cuda:1`, `hip:0@worker3`, a plugin backend's name, or one of TensorFlow's strings."""
+        """Read `cpu`, `cuda:1`, `hip:0@worker3`, a plugin backend's name, or one of TensorFlow's strings.
+
+        Args:
+            device: The text, or a Device, which is returned as it is.
+
+        Returns:
+            The device. It need not exist on this machine.
+
+        Raises:
+            DeviceError: The text names no device. It is also a UsageError.
+        """
         if isinstance(device, Device):
             return device
         text = device.strip() if isinstance(device, str) else ""
@@ -49,7 +67,14 @@ class Device:
 
     @classmethod
     def from_option(cls, option: DeviceOption | None) -> Device:
-        """The device that Caffe2 would use. No option means the CPU."""
+        """The device that Caffe2 would use.
+
+        Args:
+            option: An operator's or a net's option. None means the CPU.
+
+        Returns:
+            The device.
+        """
         if option is None:
             return CPU
         number = option.device_type or 0
@@ -58,7 +83,17 @@ class Device:
         return cls(kind, 0 if kind in _SINGLE_KINDS else index or 0, option.node_name or "")
 
     def to_option(self, *, legacy: bool = False) -> DeviceOption:
-        """Caffe2's form. With `legacy`, that of releases before October 2018, where HIP had its own index field."""
+        """Caffe2's form of this device.
+
+        Args:
+            legacy: Use the form of releases before October 2018, where HIP had its own index field.
+
+        Returns:
+            The option.
+
+        Raises:
+            DeviceError: Caffe2 does not know this kind of device.
+        """
         unnamed = _UNNAMED_TYPE.fullmatch(self.kind)
         number = int(unnamed[1]) if unnamed else _CAFFE2_NUMBERS.get(self.kind)
         if number is None:
@@ -73,7 +108,17 @@ class Device:
 
     @classmethod
     def from_tensorflow(cls, name: str) -> Device | None:
-        """The device in a string such as `/gpu:1` or `/job:worker/device:GPU:1`; None for the empty string."""
+        """Read one of TensorFlow's device strings.
+
+        Args:
+            name: Such as `/gpu:1` or `/job:worker/device:GPU:1`.
+
+        Returns:
+            The device, or None for the empty string.
+
+        Raises:
+            DeviceError: It is not such a string.
+        """
         if name and not _TENSORFLOW_NAME.fullmatch(name):
             raise DeviceNameError(f"{name!r} is not a TensorFlow device. Write one such as /cpu:* or /gpu:1.")
         return cls.parse(name) if name else None
@@ -87,7 +132,17 @@ CPU = Device("cpu")
 
 
 def tensorflow_name(device: Device | DeviceOption | None) -> str:
-    """`/cpu:*` or `/gpu:1`, as TensorBoard groups by; the empty string where no device is set."""
+    """Spell a device as TensorFlow does, which is what TensorBoard groups by.
+
+    Args:
+        device: A device, a Caffe2 option, or None.
+
+    Returns:
+        Such as `/cpu:*` or `/gpu:1`; the empty string where no device is set.
+
+    Raises:
+        DeviceError: It is neither a CPU nor a GPU.
+    """
     if device is None or (isinstance(device, DeviceOption) and device.device_type is None):
         return ""
     if isinstance(device, DeviceOption):
@@ -102,8 +157,6 @@ def _known_kind(written: str) -> str:
     kind = "cuda" if written.lower() == "gpu" else written.lower()
     if kind in _CAFFE2_NUMBERS or _UNNAMED_TYPE.fullmatch(kind):
         return kind
-    from devplace.devices.backends import BACKENDS  # It imports this module.
-
     for name in (written, kind):
         if name in BACKENDS:
             return name

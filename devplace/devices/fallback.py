@@ -26,6 +26,13 @@ class FallbackList:
 
     An entry is `[DEVICE=][!]PATTERN`. The pattern is a type, a name or a glob; `!` takes its matches off the list;
     `cuda=` or `cuda:1=` limits the entry to that kind of device or that device.
+
+    Args:
+        entries: The user's entries.
+        device: The device that the other operators go to.
+
+    Raises:
+        UsageError: An entry names no operator.
     """
 
     def __init__(self, entries: str | Iterable[str], device: str | Device) -> None:
@@ -37,12 +44,26 @@ class FallbackList:
         self._unmatched = dict.fromkeys(entry.text for entry in self._entries[len(DEFAULT_FALLBACK) :])
 
     def reason(self, *labels: str) -> str | None:
-        """Why the operator with these labels (its type, its name or else its first output) is listed; or None."""
+        """Why an operator stays on the CPU.
+
+        Args:
+            *labels: Its type, and its name or else its first output.
+
+        Returns:
+            The reason, or None if it is not on the list.
+        """
         entry = self._deciding(labels)
         return entry.reason if entry else None
 
     def frees(self, *labels: str) -> bool:
-        """Whether a `!` entry takes the operator with these labels off the list."""
+        """Whether a `!` entry takes an operator off the list.
+
+        Args:
+            *labels: Its type, and its name or else its first output.
+
+        Returns:
+            True if the last entry that matches it is such an entry.
+        """
         entry = self._deciding(labels)
         return entry is not None and entry.reason is None
 

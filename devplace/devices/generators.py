@@ -2,61 +2,81 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import hashlib
 import json
 import operator
 import os
 import threading
+import weakref
 from typing import Any, Self
 
 import numpy as np
 
-from devplace.devices.backends import BACKENDS
-from devplace.devices.device import Device
-from devplace.devices.forks import after_fork
+from devplace.devices.device import BACKENDS, Device
 from devplace.errors import UsageError
 
 
 class Generator:
-    """A seed, and a position in the stream that it gives. A backend's own generator is a subclass."""
+    """A seed, and a position in the stream that it gives. A backend's own generator is a subclass.
+
+    Args:
+        seed: A whole number from 0 to 2**64 - 1.
+
+    Raises:
+        UsageError: The seed is not such a number.
+    """
 
     def __init__(self, seed: int = 0) -> None:
         self.manual_seed(seed)
 
     def manual_seed(self, seed: int) -> Self:
-        """Start again from `seed`."""
+        """Start again from `seed`.
+
+        Args:
+            seed: A whole number from 0 to 2**64 - 1.
+
+        Returns:
+            This generator.
+
+        Raises:
+            UsageError: The seed is not such a number.
+        """
         self._seed = _checked(seed)
         self._stream: np.random.Generator | None = None
-        self._process = os.getpid()
         return self
 
     @property
     def initial_seed(self) -> int:
+        """The seed that it last started from."""
         return self._seed
 
     def derive(self, *identity: str | int) -> Self:
-        """An independent generator that depends on the seed and `identity` alone, never on what has been drawn."""
+        """An independent generator that depends on the seed and `identity` alone, never on what has been drawn.
+
+        Args:
+            *identity: What the new stream is for, such as a rank and a blob's name.
+
+        Returns:
+            A new generator of this class.
+        """
         parts = [part if isinstance(part, str) else operator.index(part) for part in identity]
         digest = hashlib.sha256(json.dumps([self._seed, *parts]).encode()).digest()
         return copy.copy(self).manual_seed(int.from_bytes(digest[:8], "little"))
 
     def numpy(self) -> np.random.Generator:
-        """The stream. Drawing from it advances this generator."""
-        if self._stream is None or self._process != os.getpid():
-            with _defaults.lock:
-                self._open_stream()
-        assert self._stream is not None
-        return self._stream
+        """The stream of random numbers.
 
-    def _open_stream(self) -> None:
-        if self._stream is None:
-            self._stream = np.random.Generator(np.random.PCG64(self._seed))
-        elif self._process != os.getpid():
-            # A thread of the parent may have held the stream's lock at the fork. From NumPy 2.5, even a copy would
-            # wait for it, so it is reset as the standard library resets its own.
-            self._stream.bit_generator.lock._at_fork_reinit()  # type: ignore[attr-defined]
-        self._process = os.getpid()
+        Returns:
+            NumPy's generator. Drawing from it advances this one.
+        """
+        if self._stream is None or id(self) not in _drawn_from:
+            with _defaults.lock:
+                if self._stream is None:
+                    self._stream = np.random.Generator(np.random.PCG64(self._seed))
+                _drawn_from[id(self)] = self
+        return self._stream
 
     @property
     def state(self) -> dict[str, Any]:
@@ -82,18 +102,39 @@ class _Defaults:
     def __init__(self) -> None:
         self.seed = 0
         self.generators: dict[Device, Generator] = {}
-        self.renew_lock()
-
-    def renew_lock(self) -> None:
         self.lock = threading.RLock()
 
 
 _defaults = _Defaults()
-after_fork(_defaults, _Defaults.renew_lock)
+_drawn_from: weakref.WeakValueDictionary[int, Generator] = weakref.WeakValueDictionary()
+_held_for_fork = contextlib.ExitStack()
+
+
+def _finish_draws() -> None:
+    """A child would wait for ever on a lock that another thread held at the fork, so the fork waits for them."""
+    _held_for_fork.enter_context(_defaults.lock)
+    for stream in [generator._stream for generator in _drawn_from.values()]:
+        if stream is not None:
+            _held_for_fork.enter_context(stream.bit_generator.lock)
+
+
+def _resume_draws() -> None:
+    _held_for_fork.pop_all().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_finish_draws, after_in_parent=_resume_draws, after_in_child=_resume_draws)
 
 
 def default_generator(device: Device | str = "cpu") -> Generator:
-    """The generator that work on `device` uses when it is given none. Its seed is 0 until one is set."""
+    """The generator that work on `device` uses when it is given none. Its seed is 0 until one is set.
+
+    Args:
+        device: A device or its name.
+
+    Returns:
+        The same generator at each call for that device.
+    """
     device = Device.parse(device)
     if device not in _defaults.generators:
         # Looking for plugins is slow, and none can take the name of the CPU.
@@ -106,12 +147,30 @@ def default_generator(device: Device | str = "cpu") -> Generator:
 
 
 def manual_seed(seed: int, device: Device | str = "cpu") -> Generator:
-    """Seed the default generator of one device, and return it."""
+    """Seed the default generator of one device.
+
+    Args:
+        seed: A whole number from 0 to 2**64 - 1.
+        device: A device or its name.
+
+    Returns:
+        That generator.
+
+    Raises:
+        UsageError: The seed is not such a number.
+    """
     return default_generator(device).manual_seed(seed)
 
 
 def manual_seed_all(seed: int) -> None:
-    """Seed the default generator of every device, those not yet used included."""
+    """Seed the default generator of every device, those not yet used included.
+
+    Args:
+        seed: A whole number from 0 to 2**64 - 1.
+
+    Raises:
+        UsageError: The seed is not such a number.
+    """
     with _defaults.lock:
         _defaults.seed = _checked(seed)
         for generator in _defaults.generators.values():

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from devplace.errors import FileError
-from devplace.files import PathLike, read_text
+from devplace.files import PathLike, read_bytes
 
 FORMAT_VERSION = 1
 _STANDARD_DOMAIN = "ai.onnx"
@@ -24,29 +24,50 @@ _Kernels = Mapping[tuple[str, str], Sequence[_Kernel]]
 
 
 class KernelTable:
-    """Make one with `of` or `from_file`."""
+    """The operators that an execution provider has kernels for. Make one with `of` or `from_file`."""
 
     def __init__(self, read: Callable[[], _Kernels]) -> None:
         self._read = read
 
     @classmethod
     def of(cls, op_types: Iterable[str]) -> KernelTable:
-        """These standard operators, in every version and for every element type."""
+        """A table of standard operators, in every version and for every element type.
+
+        Args:
+            op_types: Their types, such as `Conv`.
+
+        Returns:
+            The table.
+        """
         kernels = {(_STANDARD_DOMAIN, name): [_Kernel(range(_ANY_LATER_VERSION), {})] for name in op_types}
         return cls(lambda: kernels)
 
     @classmethod
     def from_file(cls, path: PathLike) -> KernelTable:
-        """A JSON table with versions and element types, which is read on first use."""
+        """A JSON table with versions and element types, which is read on first use.
+
+        Args:
+            path: The file. If it is faulty, the first use raises FileError.
+
+        Returns:
+            The table.
+        """
         return cls(lambda: _read_table(path))
 
     def missing(
         self, op_type: str, version: int, types: Mapping[str, str] | None = None, domain: str = ""
     ) -> str | None:
-        """Why no kernel fits a node, or None if one does.
+        """Why no kernel fits a node.
 
-        `version` is the `since_version` of the node's schema. `types` maps the schema's type parameters to ONNX's names
-        for the node's element types, such as `{"T": "float"}`; those that are left out match anything.
+        Args:
+            op_type: The node's type.
+            version: The `since_version` of its schema.
+            types: ONNX's name for the element type of each of the schema's type parameters, such as `{"T": "float"}`.
+                Those that are left out match anything.
+            domain: The node's domain.
+
+        Returns:
+            The reason, or None if a kernel fits.
         """
         kernels = self._kernels.get((domain or _STANDARD_DOMAIN, op_type))
         if not kernels:
@@ -66,7 +87,7 @@ class KernelTable:
 
 def _read_table(path: PathLike) -> _Kernels:
     try:
-        table = json.loads(read_text(path))
+        table = json.loads(bytes(read_bytes(path)))
         if table["format"] != FORMAT_VERSION:
             raise FileError(f"{path} is a kernel table of format {table['format']!r}. Upgrade devplace to read it.")
         return {

@@ -11,7 +11,11 @@ _CURRENT: ContextVar[Device | None] = ContextVar("devplace.device", default=None
 
 
 def current_device() -> Device | None:
-    """The device of the innermost scope, or None outside every scope."""
+    """The device of the innermost scope.
+
+    Returns:
+        That device, or None outside every scope.
+    """
     return _CURRENT.get()
 
 
@@ -22,7 +26,17 @@ def chosen_device(device: str | Device | None) -> Device | None:
 
 @contextmanager
 def device_scope(device: str | Device) -> Iterator[Device]:
-    """Make `device` the current one. If it names no node, it stays on the node of the scope around it."""
+    """Make a device the current one inside a `with` block.
+
+    Args:
+        device: A device or its name. If it names no node, it stays on the node of the scope around it.
+
+    Yields:
+        The device.
+
+    Raises:
+        DeviceError: The text names no device.
+    """
     chosen = Device.parse(device)
     if (outer := current_device()) and not chosen.node:
         chosen = replace(chosen, node=outer.node)
@@ -34,5 +48,9 @@ def device_scope(device: str | Device) -> Iterator[Device]:
 
 
 def cpu_scope() -> AbstractContextManager[Device]:
-    """Short for `device_scope("cpu")`."""
+    """Short for `device_scope("cpu")`.
+
+    Returns:
+        A context manager that yields the CPU.
+    """
     return device_scope(CPU)

@@ -29,10 +29,22 @@ class Event:
         self._reached = threading.Event()
 
     def query(self) -> bool:
+        """Look without waiting.
+
+        Returns:
+            Whether it has been reached.
+        """
         return self._reached.is_set()
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait until it is reached, or raise TimeoutError."""
+        """Wait until it is reached.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            TimeoutError: It was not reached in time.
+        """
         if not self._reached.wait(timeout):
             raise TimeoutError(f"the event was not reached in {timeout} s")
 
@@ -40,8 +52,15 @@ class Event:
 class Stream:
     """An ordered queue of work on a device, with a thread of its own while it has work.
 
-    `cuda_stream` wraps an existing CUDA stream, on which models then launch their kernels: its address, or a stream of
-    PyTorch or CuPy. `submit` blocks while `max_pending` pieces of work are waiting.
+    Args:
+        device: By default that of the scope, or the CPU.
+        name: What its thread is called, on a timeline too.
+        cuda_stream: An existing CUDA stream, on which models then launch their kernels: its address, or a stream of
+            PyTorch or CuPy.
+        max_pending: `submit` blocks while so many pieces of work are waiting.
+
+    Raises:
+        UsageError: `cuda_stream` is no CUDA stream, or `max_pending` is below 1.
     """
 
     def __init__(
@@ -57,7 +76,7 @@ class Stream:
         self.cuda_stream = None if cuda_stream is None else _cuda_address(cuda_stream, self.device)
         self._source = cuda_stream  # Its owner may destroy the CUDA stream with the last reference.
         if max_pending < 1:
-            raise UsageError(f"a stream cannot hold {max_pending} pieces of work. Give max_pending=1 or more.")
+            raise UsageError(f"a stream cannot hold {max_pending} pieces of work. Set `max_pending=` to 1 or more.")
         self._max_pending = max_pending
         self._closed = False
         self._start_empty()
@@ -71,36 +90,84 @@ class Stream:
         self._failure: BaseException | None = None
 
     def submit(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> AwaitableFuture[T]:
-        """Queue a call. If it fails, later work still runs, and the future and the next `synchronize` both raise."""
+        """Queue a call. If it fails, later work still runs, and the future and the next `synchronize` both raise.
+
+        Args:
+            work: What to call.
+            *args: Its arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A future of its result, which can also be awaited.
+
+        Raises:
+            UsageError: The stream is closed.
+        """
         future: AwaitableFuture[T] = AwaitableFuture()
         self._enqueue(partial(self._perform, future, partial(work, *args, **kwargs), report=True))
         return future
 
     def call(self, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Make a call in its turn, and wait for it. A failure is raised here alone."""
+        """Make a call in its turn, and wait for it. A failure is raised here alone.
+
+        Args:
+            work: What to call.
+            *args: Its arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            Its result.
+
+        Raises:
+            UsageError: The stream is closed.
+        """
         future: Future[T] = Future()
         self._enqueue(partial(self._perform, future, partial(work, *args, **kwargs), report=False))
         return future.result()
 
     def record_event(self) -> Event:
+        """Mark the present end of the queue.
+
+        Returns:
+            An event that is reached when the work queued so far has ended.
+        """
         event = Event()
         self._enqueue(event._reached.set)
         return event
 
     def wait_event(self, event: Event) -> None:
-        """Hold back later work on this stream until `event` is reached. The caller does not wait."""
+        """Hold back later work on this stream until `event` is reached. The caller does not wait.
+
+        Args:
+            event: An event, usually of another stream.
+        """
         self._enqueue(event.synchronize)
 
     def wait_stream(self, other: "Stream") -> None:
-        """Hold back later work on this stream until the work now on `other` has ended."""
+        """Hold back later work on this stream until the work now on `other` has ended.
+
+        Args:
+            other: The stream to wait for.
+        """
         self.wait_event(other.record_event())
 
     def query(self) -> bool:
-        """Whether all the work has ended."""
+        """Look without waiting.
+
+        Returns:
+            Whether all the work has ended.
+        """
         return not self._unfinished
 
     def synchronize(self, timeout: float | None = None) -> None:
-        """Wait for the work queued so far, then raise the first failure since the last synchronisation."""
+        """Wait for the work queued so far, then raise the first failure since the last synchronisation.
+
+        Args:
+            timeout: The most seconds to wait.
+
+        Raises:
+            TimeoutError: The work did not end in time.
+        """
         reached = Event()
         self._enqueue(reached._reached.set, always=True)
         reached.synchronize(timeout)
@@ -176,13 +243,24 @@ class Stream:
 
 
 def current_stream() -> Stream | None:
-    """The stream of the innermost scope. Outside every scope there is none, and work runs where it is called."""
+    """The stream of the innermost scope.
+
+    Returns:
+        That stream. Outside every scope there is none, and work runs where it is called.
+    """
     return _CURRENT.get()
 
 
 @contextlib.contextmanager
 def stream(chosen: Stream) -> Iterator[Stream]:
-    """Make `chosen` the current stream, and its device the current device. Leaving the block does not wait."""
+    """Make `chosen` the current stream, and its device the current device. Leaving the block does not wait.
+
+    Args:
+        chosen: The stream.
+
+    Yields:
+        That stream.
+    """
     token = _CURRENT.set(chosen)
     try:
         with device_scope(chosen.device):

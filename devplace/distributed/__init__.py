@@ -1,7 +1,7 @@
 """Training across ranks: the communicator, the strategies, launching and faults. It sees only flat arrays."""
 
 from devplace.distributed.communicator import Communicator
-from devplace.distributed.launch import launch, spawn
+from devplace.distributed.launch import RankLost, launch, spawn
 from devplace.distributed.launchers import connect
 from devplace.distributed.profiling import profiled
 from devplace.distributed.signals import StopSignals
@@ -20,6 +20,7 @@ __all__ = [
     "Outcome",
     "Part",
     "Plan",
+    "RankLost",
     "ReplicaStrategy",
     "StopSignals",
     "Strategy",

@@ -43,48 +43,118 @@ class Communicator:
         """Wait until every rank is here."""
 
     def allreduce(self, array: Array) -> None:
-        """Replace `array` by its sum over the ranks. Every rank gets the same bits."""
+        """Replace `array` by its sum over the ranks. Every rank gets the same bits.
+
+        Args:
+            array: This rank's values.
+        """
 
     def reduce(self, array: Array) -> None:
-        """Replace rank 0's `array` by the sum over the ranks."""
+        """Replace rank 0's `array` by the sum over the ranks.
+
+        Args:
+            array: This rank's values.
+        """
 
     def broadcast(self, array: Array) -> None:
-        """Replace `array` by rank 0's."""
+        """Replace `array` by rank 0's.
+
+        Args:
+            array: The values on rank 0, and the buffer on the others.
+        """
 
     def alltoall(self, outgoing: Array, incoming: Array) -> None:
-        """Send row r of `outgoing` to rank r, and receive row r of `incoming` from it."""
+        """Send row r of `outgoing` to rank r, and receive row r of `incoming` from it.
+
+        Args:
+            outgoing: A row for each rank.
+            incoming: A buffer of the same shape.
+        """
         incoming[...] = outgoing
 
     def allgather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, in order of rank. It travels as JSON, so keep it small."""
+        """Tell every rank a value.
+
+        Args:
+            value: It travels as JSON, so keep it small.
+
+        Returns:
+            Every rank's value, in order of rank.
+        """
         return [json.loads(json.dumps(value))]
 
     def send(self, array: Array, to: int, tag: int = 0) -> None:
-        """Not collective. May wait until rank `to` receives. Tags run from 0 to 999."""
+        """Send an array. Not collective, and may wait until it is received.
+
+        Args:
+            array: What to send.
+            to: The receiving rank.
+            tag: From 0 to 999.
+        """
         self._mail.setdefault(tag, deque()).append(array.copy())
 
     def receive(self, array: Array, source: int, tag: int = 0) -> None:
-        """Not collective. Fill `array` with the next message that `source` sends with this tag."""
+        """Receive the next message that a rank sends with a tag. Not collective.
+
+        Args:
+            array: A buffer of the message's size.
+            source: The sending rank.
+            tag: From 0 to 999.
+        """
         array[...] = self._mail[tag].popleft()
 
     def sender(self, tag: int = 0) -> int | None:
-        """Not collective, and does not wait. A rank whose message with this tag can be received, if there is one."""
+        """Look for a message. Not collective, and does not wait.
+
+        Args:
+            tag: From 0 to 999.
+
+        Returns:
+            A rank whose message with this tag can be received, or None.
+        """
         return 0 if self._mail.get(tag) else None
 
     def shift(self, outgoing: Array, incoming: Array, by: int) -> None:
-        """Send to the rank `by` places further round the ring, and receive from the one as many places back."""
+        """Send to the rank `by` places further round the ring, and receive from the one as many places back.
+
+        Args:
+            outgoing: What to send.
+            incoming: A buffer of the same size.
+            by: How many places round the ring.
+        """
         incoming[...] = outgoing
 
     def split(self, group: int) -> "Communicator":
-        """The ranks that give the same `group`, in their present order. Its traffic never mixes with this one's."""
+        """Divide the ranks into groups, whose traffic never mixes with this one's.
+
+        Args:
+            group: This rank's group.
+
+        Returns:
+            The ranks that give the same group, in their present order.
+        """
         return self
 
     def host(self) -> "Communicator":
-        """The ranks that can share memory with this one. Where the system cannot share any, this rank alone."""
+        """Find the ranks that can share memory with this one.
+
+        Returns:
+            Their group. Where the system cannot share any, this rank alone.
+        """
         return self
 
     def share(self, count: int) -> Array:
-        """`count` float32 zeros that all ranks of a `host()` see. A barrier makes earlier writes visible."""
+        """Allocate memory that all ranks of a `host()` see. A barrier makes earlier writes visible.
+
+        Args:
+            count: How many values.
+
+        Returns:
+            Zeros of float32.
+
+        Raises:
+            TrainingError: The system refuses so much.
+        """
         return aligned_zeros(count)
 
     @contextlib.contextmanager
@@ -92,11 +162,21 @@ class Communicator:
         """Not collective. An exception that leaves the block ends the whole job, with one message from one rank.
 
         The others may be waiting for this rank, so it cannot be left to the caller. In a job of one it just passes.
+
+        Yields:
+            Nothing.
         """
         yield
 
     def require_agreement(self, settings: Mapping[str, object]) -> None:
-        """Raise TrainingError on every rank, naming the setting, unless all ranks give equal `settings`."""
+        """Check that all ranks have equal settings.
+
+        Args:
+            settings: Values by name, which are compared as text.
+
+        Raises:
+            TrainingError: They differ. Every rank raises it, and it names the setting.
+        """
         everyone = self.allgather({name: str(value) for name, value in settings.items()})
         for name in dict.fromkeys(name for theirs in everyone for name in theirs):
             holders: dict[str, list[int]] = {}
@@ -109,7 +189,14 @@ class Communicator:
                 )
 
     def gather(self, array: Array) -> Array | None:
-        """On rank 0, every rank's `array`, stacked. None on the others."""
+        """Collect an array from every rank on rank 0.
+
+        Args:
+            array: This rank's values.
+
+        Returns:
+            On rank 0, the arrays stacked in order of rank. None on the others.
+        """
         if self.rank:
             self.send(array, 0, _GATHER_TAG)
             return None
@@ -120,7 +207,12 @@ class Communicator:
         return rows
 
     def scatter(self, rows: Array | None, array: Array) -> None:
-        """Fill each rank's `array` with its row of `rows`, which rank 0 alone gives."""
+        """Deal out the rows of an array of rank 0.
+
+        Args:
+            rows: On rank 0, a row for each rank.
+            array: The buffer for this rank's row.
+        """
         if self.rank or rows is None:
             self.receive(array, 0, _GATHER_TAG)
             return

@@ -19,12 +19,12 @@ from pathlib import Path
 from typing import IO, TypeVar, cast
 
 from devplace.distributed.communicator import name_ranks, usable_cores
-from devplace.distributed.launchers import connect, find_launcher
+from devplace.distributed.environment import ALONE, JOB_FOLDER, find_launcher
+from devplace.distributed.launchers import connect
 from devplace.errors import TrainingError, UsageError
 
 T = TypeVar("T")
 
-_FOLDER = "DEVPLACE_JOB_FOLDER"
 _PR_SET_PDEATHSIG = 1
 # What MPICH's mpiexec adds to the ranks' standard output.
 _BANNER = re.compile(
@@ -34,20 +34,46 @@ _BANNER = re.compile(
 _EXIT_CODES = re.compile(rb"\[mpiexec@[^]]*\] Exit codes: \[[^]]*\] ([0-9,-]+)")
 
 
-def launch(ranks: int, arguments: Sequence[str]) -> int:
-    """Run `python -P ARGUMENTS` as a job of `ranks` ranks, and return its exit status.
+class RankLost(TrainingError):
+    """A rank was killed or stalled. Unlike an exception on a rank, that may not happen again after a restart."""
 
-    The ranks' output is passed on, and so are SIGTERM and Ctrl-C; a second Ctrl-C kills the job. If a rank fails
-    under `Communicator.guard`, stalls or is killed, that is raised here as one TrainingError or UsageError.
+
+def launch(ranks: int, arguments: Sequence[str]) -> int:
+    """Run `python -P ARGUMENTS` as a job of `ranks` ranks.
+
+    The ranks' output is passed on, and so are SIGTERM and Ctrl-C; a second Ctrl-C kills the job.
+
+    Args:
+        ranks: How many processes to start on this host.
+        arguments: Python's arguments, such as a script and its options.
+
+    Returns:
+        Rank 0's exit status.
+
+    Raises:
+        RankLost: A rank stalled or was killed.
+        TrainingError: A rank failed under `Communicator.guard`.
+        UsageError: A rank raised one, or this process is a rank itself.
     """
     with tempfile.TemporaryDirectory(prefix="devplace-job-") as folder:
         return _run_job(ranks, arguments, Path(folder))
 
 
 def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
-    """Call `function(*arguments)` on each of `ranks` new ranks, as `launch` does, and return rank 0's result.
+    """Call `function(*arguments)` on each of `ranks` new ranks, as `launch` does.
 
-    They are pickled, so the function and their classes must come from a module other than `__main__`.
+    Args:
+        ranks: How many processes to start on this host.
+        function: What each one calls. It is pickled, so it must come from a module other than `__main__`.
+        *arguments: Its arguments, which are pickled too.
+
+    Returns:
+        Rank 0's result.
+
+    Raises:
+        RankLost: A rank stalled or was killed.
+        TrainingError: A rank raised an exception.
+        UsageError: A rank raised one, the work cannot be pickled, or this process is a rank itself.
     """
     with tempfile.TemporaryDirectory(prefix="devplace-job-") as name:
         folder = Path(name)
@@ -66,17 +92,6 @@ def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
         return cast(T, pickle.loads((folder / "result").read_bytes()))
 
 
-def report_failure(message: str, status: int) -> None:
-    """On a rank: hand the job's last word to `launch`, or print it under any other launcher."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-    with contextlib.suppress(KeyError, OSError):
-        Path(os.environ[_FOLDER], "failure").write_text(json.dumps([message, status]))
-        return
-    plain = "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in message)
-    os.write(2, f"error: {plain}\n".encode())
-
-
 class _ImportablePickler(pickle.Pickler):
     def persistent_id(self, value: object) -> None:
         if callable(value) and getattr(value, "__module__", None) == "__main__":
@@ -84,7 +99,7 @@ class _ImportablePickler(pickle.Pickler):
 
 
 def _answer_call() -> None:
-    folder, communicator = Path(os.environ[_FOLDER]), connect()
+    folder, communicator = Path(os.environ[JOB_FOLDER]), connect()
     with communicator.guard():
         with (folder / "call").open("rb") as file:
             sys.path[:] = pickle.load(file)
@@ -98,7 +113,9 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
     if ranks < 1:
         raise UsageError(f"a job needs at least 1 rank, not {ranks}.")
     if launcher := find_launcher():
-        raise UsageError(f"this process is already a rank of {launcher.name}, and cannot start more. Leave ranks out.")
+        raise UsageError(
+            f"this process is already a rank of {launcher.name}, and cannot start more. Leave `ranks=` out."
+        )
     mpiexec = _find_mpiexec()
     # Forking keeps the ranks on this host, even inside a Slurm allocation.
     hydra = ["-launcher", "fork", "-hosts", "localhost", "-print-all-exitcodes"] if _is_hydra(mpiexec) else []
@@ -129,8 +146,8 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
             job.wait()
             progress.join()
     if (folder / "failure").exists():
-        message, status = json.loads((folder / "failure").read_text())
-        raise (UsageError if status == 2 else TrainingError)(message)
+        message, status, is_stall = json.loads((folder / "failure").read_text())
+        raise (RankLost if is_stall else UsageError if status == 2 else TrainingError)(message)
     return _exit_status(endings, job.returncode, interrupted=bool(received))
 
 
@@ -145,10 +162,10 @@ def _exit_status(endings: list[int], of_mpiexec: int, *, interrupted: bool) -> i
     if (status := max(statuses)) > 0:
         raise TrainingError(f"rank {statuses.index(status)} exited with status {status}, which ends the job.")
     if deaths:
-        raise TrainingError(_describe_deaths(deaths))
+        raise RankLost(_describe_deaths(deaths))
     if of_mpiexec < 0:
         raise TrainingError(
-            f"mpiexec was killed by signal {-of_mpiexec}. Go on from the last checkpoint with --resume."
+            f"mpiexec was killed by signal {-of_mpiexec}. Go on from the last checkpoint with `resume=True`."
         )
     return of_mpiexec
 
@@ -161,7 +178,7 @@ def _describe_deaths(deaths: dict[int, int]) -> str:
     hint = " The system may have run out of memory." if number == signal.SIGKILL else ""
     return (
         f"{who} was killed by signal {number} ({signal.strsignal(number)}), which ends the job.{hint} "
-        "Go on from the last checkpoint with --resume."
+        "Go on from the last checkpoint with `resume=True`."
     )
 
 
@@ -225,7 +242,9 @@ def _environment(ranks: int, folder: Path) -> dict[str, str]:
     with contextlib.suppress(OSError):
         # The ranks write to pipes that end at this terminal, so they must be told that they can draw on it.
         defaults |= {"COLUMNS": str(os.get_terminal_size(2).columns or 80), "TTY_COMPATIBLE": "1"}
-    return {**defaults, **os.environ, _FOLDER: str(folder)}
+    # Inside a Slurm step of one task, these would lead the new ranks to Slurm instead of to their own launcher.
+    own = {name: text for name, text in os.environ.items() if not name.startswith(("PMI_", "PMIX_", ALONE))}
+    return {**defaults, **own, JOB_FOLDER: str(folder)}
 
 
 def _find_mpiexec() -> Path:

@@ -8,24 +8,30 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import sys
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import mpi4py
 import numpy as np
 
 from devplace.distributed.communicator import PIECE, Communicator, usable_cores
-from devplace.distributed.launchers import OPEN_MPI, Launcher
+from devplace.distributed.environment import OPEN_MPI, Launcher
 from devplace.distributed.watchdog import Watchdog, default_stall_seconds, startup_deadline
 from devplace.distributed.window import STORES_ARE_ORDERED, Turnstile, open_window
 from devplace.errors import DevplaceWarning, TrainingError, UsageError
 from devplace.tensors import Array
 
-_REMEDY = "Load the cluster's MPI module or set MPI4PY_LIBMPI to its libmpi; on one host, --ranks N needs no launcher."
+_REMEDY = "Load the cluster's MPI module or set MPI4PY_LIBMPI to its libmpi; on one host, `ranks=` needs no launcher."
+if "SLURM_STEP_ID" in os.environ:
+    _REMEDY += (
+        " Give srun --mpi=pmix for Open MPI, or --mpi=pmi2 for an MPICH, such as the one that comes with devplace."
+    )
 
 # The wrong library may abort as it starts, so it is looked at first.
 mpi4py.rc(initialize=False, finalize=True)
@@ -200,7 +206,7 @@ def _start(launcher: Launcher, stall_seconds: float) -> tuple[Communicator, Watc
     vendor = MPI.get_vendor()[0]
     if launcher.name == OPEN_MPI and vendor != "Open MPI":
         raise TrainingError(f"{launcher.name} started this job, but the MPI library found is {vendor}. {_REMEDY}")
-    with startup_deadline(launcher.rank, stall_seconds):
+    with startup_deadline(launcher, stall_seconds):
         if not MPI.Is_initialized():
             MPI.Init_thread()
         world, line, farewell = (MPI.COMM_WORLD.Dup() for _ in range(3))
@@ -208,7 +214,7 @@ def _start(launcher: Launcher, stall_seconds: float) -> tuple[Communicator, Watc
     if size != (launcher.size or size) or size <= launcher.rank:
         raise TrainingError(
             f"{launcher.name} started {launcher.size or 'several'} ranks, but the MPI library, {vendor}, sees {size}: "
-            f"they do not belong together. {_REMEDY} With srun, also check --mpi."
+            f"they do not belong together. {_REMEDY}"
         )
     if MPI.Query_thread() < MPI.THREAD_MULTIPLE:
         raise TrainingError(f"this build of {vendor} lacks MPI_THREAD_MULTIPLE. Use one that has it.")
@@ -223,7 +229,16 @@ def _start(launcher: Launcher, stall_seconds: float) -> tuple[Communicator, Watc
         watchdog.close()
 
     sys.excepthook = lambda _, error, __: watchdog.fail(error)
-    return MpiCommunicator(world, watchdog), watchdog
+    communicator = MpiCommunicator(world, watchdog)
+    _unlink_shared_memory()
+    return communicator, watchdog
+
+
+def _unlink_shared_memory() -> None:
+    """MPICH removes its files only when it ends in order. Once all ranks have mapped them, they need no names."""
+    with contextlib.suppress(OSError):
+        for name in set(re.findall(rb" (/dev/shm/mpich_\w+)$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)):
+            Path(os.fsdecode(name)).unlink(missing_ok=True)
 
 
 def _wait(request: MPI.Request | Turnstile) -> None:

@@ -5,7 +5,7 @@ import threading
 from types import FrameType
 from typing import Any
 
-from devplace.distributed.launchers import find_launcher
+from devplace.distributed.environment import find_launcher
 
 
 class StopSignals:

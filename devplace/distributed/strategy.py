@@ -4,7 +4,7 @@ A loop looks like this, on every rank:
 
     communicator = connect()
     with communicator.guard(), StopSignals() as signals:
-        communicator.require_agreement({"the model": digest, "--lr": lr})
+        communicator.require_agreement({"the model": digest, "the rate": lr})
         strategy = create_strategy("local-sgd", {"k": "8"})
         strategy.start(communicator, UpdateRule(size, ("velocity",), update))
         strategy.restore({"parameters": initial})  # Or what `state()` gave.
@@ -39,7 +39,11 @@ HEADER = 16
 
 
 class Message:
-    """A flat array behind a header, so that the loss and the stop flag need no exchange of their own."""
+    """A flat array behind a header, so that the loss and the stop flag need no exchange of their own.
+
+    Args:
+        size: How many float32 values its body has.
+    """
 
     def __init__(self, size: int) -> None:
         self.whole = aligned_zeros(HEADER + size)
@@ -134,7 +138,15 @@ class Strategy(ABC):
     """Known after `start`: calling `ready` during the backward pass would save time."""
 
     def start(self, communicator: Communicator, optimizer: UpdateRule) -> None:
-        """Allocate the arrays. `restore` then gives them their first values."""
+        """Allocate the arrays. `restore` then gives them their first values.
+
+        Args:
+            communicator: The job's ranks.
+            optimizer: The size of the model, and how a gradient changes it.
+
+        Raises:
+            TrainingError: The optimizer is resident, and this strategy needs the parameters on the host.
+        """
         if optimizer.resident and not self.allows_resident:
             raise TrainingError(f"{type(self).__name__} needs the parameters on the host. Use allreduce.")
         self.communicator, self.optimizer = communicator, optimizer
@@ -149,14 +161,26 @@ class Strategy(ABC):
         self.slots = tuple(aligned_zeros(size) for _ in self.optimizer.slots)
 
     def ready(self, start: int) -> None:  # noqa: B027
-        """Optional: `gradient[start:]` is final for this step, so its exchange may begin while the rest is computed."""
+        """Optional: `gradient[start:]` is final for this step, so its exchange may begin while the rest is computed.
+
+        Args:
+            start: A position in the flat gradient.
+        """
 
     def step(self, loss: float, stop: bool = False, share: float | None = None) -> Outcome:
-        """Take one step. `loss` is this rank's part of the mean loss, weighted as `gradient` is.
+        """Take one step with what `gradient` holds.
 
-        `share` is this rank's fraction of the global batch, if not an even one. It only serves to estimate the loss.
-        Raises TrainingError, perhaps on one rank only, if a loss or a gradient is not finite. The arrays may then be
-        half updated and must not be saved.
+        Args:
+            loss: This rank's part of the mean loss, weighted as `gradient` is.
+            stop: Whether this rank asks all to stop.
+            share: This rank's fraction of the global batch, if not an even one. It only serves to estimate the loss.
+
+        Returns:
+            The mean loss, and whether to stop.
+
+        Raises:
+            TrainingError: A loss or a gradient is not finite, perhaps on one rank only. The arrays may then be half
+                updated, and must not be saved.
         """
         if not math.isfinite(loss):
             raise self._diverged(f"the loss is {loss}")
@@ -167,10 +191,26 @@ class Strategy(ABC):
 
     @abstractmethod
     def exchange(self, loss: float, stop: bool) -> Outcome:
-        """Turn `gradient` into new `parameters`, by messages and `apply`."""
+        """Turn `gradient` into new `parameters`, by messages and `apply`.
+
+        Args:
+            loss: This rank's part of the mean loss.
+            stop: Whether this rank asks all to stop.
+
+        Returns:
+            The mean loss, and whether all ranks stop after this step.
+        """
 
     def apply(self, gradient: Array, step: int | None = None) -> None:
-        """Check and clip a whole mean gradient, which is overwritten, and update this rank's parameters with it."""
+        """Check and clip a whole mean gradient, which is overwritten, and update this rank's parameters with it.
+
+        Args:
+            gradient: The flat mean gradient.
+            step: The step for the schedule, if not this rank's own.
+
+        Raises:
+            TrainingError: The gradient is not finite.
+        """
         scale = self.clip_scale(squared_norm(gradient))
         if scale != 1:
             gradient *= scale
@@ -180,27 +220,51 @@ class Strategy(ABC):
         self.updates += 1
 
     def part(self, where: slice, gradient: Array) -> Part:
+        """Cut the flat arrays to a slice, for the optimizer.
+
+        Args:
+            where: The slice.
+            gradient: The whole flat gradient.
+
+        Returns:
+            Views of the parameters, the gradient and the slots.
+        """
         return Part(where, self.parameters[where], gradient[where], tuple(slot[where] for slot in self.slots))
 
     def clip_scale(self, squares: float) -> float:
-        """The factor that clips a gradient with this squared norm. Raises TrainingError if it is not finite."""
+        """Find the factor that clips a gradient.
+
+        Args:
+            squares: The gradient's squared norm.
+
+        Returns:
+            A factor of at most 1.
+
+        Raises:
+            TrainingError: The norm is not finite.
+        """
         if not math.isfinite(squares):
             raise self._diverged("the gradient is not finite")
         limit = self.optimizer.clip_norm
         return 1.0 if limit is None else min(1.0, limit / (math.sqrt(squares) + 1e-6))
 
     def state(self) -> dict[str, Array]:
-        """All that is needed to go on, complete on rank 0. Write it before the next step: it holds views.
+        """Take all that is needed to go on, which does not change the course of the run.
 
-        It has the whole "parameters" (the consensus), each slot as "slots/NAME", "counts", and perhaps more.
-        Taking it does not change the course of the run.
+        Returns:
+            Arrays that are complete on rank 0: the whole "parameters" (the consensus), each slot as "slots/NAME",
+            "counts", and perhaps more. They are views, so write them before the next step.
         """
         return {**self._arrays(), "counts": np.array([self.steps, self.updates], np.int64)}
 
     def restore(self, state: Mapping[str, Array]) -> None:
-        """Go on from a `state()` of any strategy and any number of ranks, or start from "parameters" alone.
+        """Go on from a saved state. With the same strategy and ranks, the run goes on bit for bit.
 
-        Only rank 0's `state` is read. With the same strategy and ranks, the run goes on bit for bit.
+        Args:
+            state: A `state()` of any strategy and any number of ranks, or "parameters" alone. Only rank 0's is read.
+
+        Raises:
+            TrainingError: It is that of a model of another size.
         """
         leads = self.communicator.rank == 0
         counts = np.array(state["counts"] if leads and "counts" in state else (0, 0), np.int64)
@@ -221,15 +285,30 @@ class Strategy(ABC):
         """Inside the block, `parameters` is the one model to evaluate or save, on every rank.
 
         Enter it before any collective of your own between steps: ranks that are not `in_step` meet here.
+
+        Yields:
+            Nothing.
         """
         yield
 
     def spread(self) -> float | None:
-        """The replicas' root-mean-square distance from their mean, over its norm. None if there is one model."""
+        """Measure how far the replicas have drifted apart.
+
+        Returns:
+            Their root-mean-square distance from their mean, over its norm. None if there is one model.
+        """
         return None
 
     def plan(self, size: int, hosts: Sequence[int]) -> Plan:
-        """What would be sent for `size` parameters, with this many ranks on each host. Needs no `start`."""
+        """Say what would be sent. It needs no `start`.
+
+        Args:
+            size: The number of parameters.
+            hosts: How many ranks each host has.
+
+        Returns:
+            What a dry run prints.
+        """
         ranks = sum(hosts)
         return Plan(type(self).__name__, piece_bytes(size), 8 * size * (ranks - 1) // ranks)
 

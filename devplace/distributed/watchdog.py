@@ -6,6 +6,7 @@ answer with what their ranks are doing, and promise to keep quiet. Of those who 
 
 import contextlib
 import faulthandler
+import json
 import os
 import signal
 import subprocess
@@ -15,21 +16,30 @@ import time
 import traceback
 from collections.abc import Iterator
 from enum import IntEnum
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 from devplace.distributed.communicator import name_ranks
-from devplace.distributed.launch import report_failure
-from devplace.errors import WORDING, DevplaceError, UsageError
+from devplace.distributed.environment import ALONE, JOB_FOLDER, SRUN, Launcher, tasks_beside
+from devplace.errors import WORDING, DevplaceError, TrainingError, UsageError
 
 STALL_SECONDS = 300.0
 
 _TICK_SECONDS = 0.05
 _ANSWER_SECONDS = 3.0
+_NOTICE_SECONDS = 20.0
 _DEADLINE_PROGRAM = """
-import os, select, sys
-if not select.select([0], [], [], float(sys.argv[1]))[0]:
-    print(sys.argv[2], file=sys.stderr, flush=True)
-    os.kill(os.getppid(), 9)
+import json, os, select, sys, time
+limit, stalled, notice_at, notice, tasks, deserted = json.loads(sys.argv[1])
+start = time.monotonic()
+while not select.select([0], [], [], 0.2)[0]:
+    waited = time.monotonic() - start
+    if waited > limit or not all(os.path.exists(f"/proc/{task}") for task in tasks):
+        print(stalled if waited > limit else deserted, file=sys.stderr, flush=True)
+        os.kill(os.getppid(), 9)
+        break
+    if notice and waited > notice_at:
+        notice = print(notice, file=sys.stderr, flush=True)
 """
 
 
@@ -103,8 +113,8 @@ class Watchdog:
     def _end_stall(self, exchange: str, patience: float) -> NoReturn:
         stall = f"the job stalled: rank {self._line.rank} waited in {exchange}"
         advice = (
-            "Check those ranks and the network, then go on with --resume. "
-            f"If they are only slow, raise --stall-seconds from {self.stall_seconds:g}."
+            "Check those ranks and the network, then go on with `resume=True`. "
+            f"If they are only slow, raise `stall_seconds=` from {self.stall_seconds:g}."
         )
         answers = self._call_roll(f"{stall}, and cannot reach the other ranks. {advice}", 1, patience)
         self._end(f"{stall} {self._absentees(answers)}. {advice}", 1)
@@ -161,7 +171,7 @@ class Watchdog:
     def _end(self, message: str, status: int) -> NoReturn:
         with self._ending:
             try:
-                report_failure(message, status)
+                _report_failure(message, status, is_stall=self._failure is None)
                 # A launcher that is told to abort drops the output that it has not yet passed on.
                 time.sleep(0.2)
                 _exit_soon()
@@ -173,17 +183,38 @@ class Watchdog:
 
 
 @contextlib.contextmanager
-def startup_deadline(rank: int, stall_seconds: float) -> Iterator[None]:
+def startup_deadline(launcher: Launcher, stall_seconds: float) -> Iterator[None]:
     """Kill this rank if MPI does not start in time. That needs a process, since starting MPI holds the GIL."""
+    rank, alone = launcher.rank, f"If this process is meant to run by itself, set {ALONE}=1."
+    deserted = f"{launcher.name} started {launcher.size} tasks, but another has ended without joining this one. {alone}"
+    tasks, started = tasks_beside() if launcher.name == SRUN else ([], 0)
+    if len(tasks) < started:
+        raise TrainingError(deserted)
+    notice = "" if rank else f"Waiting for the other ranks that {launcher.name} started. {alone}"
     message = (
         f"error: the job stalled: rank {rank} waited {stall_seconds:g} s for the other ranks to start. "
         "Look above for one that failed, and check the hosts and the network."
     )
     # Staggered, so that the launcher has ended the job before a second rank speaks.
     seconds = min(stall_seconds + _ANSWER_SECONDS * rank.bit_length(), 1e6)
-    command = [sys.executable, "-I", "-S", "-c", _DEADLINE_PROGRAM, str(seconds), message]
+    orders = [seconds, message, _NOTICE_SECONDS, notice, tasks if len(tasks) == started else [], f"error: {deserted}"]
+    command = [sys.executable, "-I", "-S", "-c", _DEADLINE_PROGRAM, json.dumps(orders)]
     with subprocess.Popen(command, stdin=subprocess.PIPE) if os.name == "posix" else contextlib.nullcontext():
         yield
+
+
+def _report_failure(message: str, status: int, is_stall: bool) -> None:
+    """On a rank: hand the job's last word to `launch`, or print it under any other launcher."""
+    with contextlib.suppress(OSError, ValueError):
+        sys.stdout.flush()
+    with contextlib.suppress(KeyError, OSError):
+        # For a batch script. srun's exit status is that of whichever task its own signals have ended.
+        Path(os.environ["DEVPLACE_FAULT_FILE"]).write_text("stall\n" if is_stall else "error\n")
+    with contextlib.suppress(KeyError, OSError):
+        Path(os.environ[JOB_FOLDER], "failure").write_text(json.dumps([message, status, is_stall]))
+        return
+    plain = "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in message)
+    os.write(2, f"error: {plain}\n".encode())
 
 
 def _exit_soon() -> None:

@@ -60,11 +60,19 @@ class _Group:
 
 
 class Batcher(Generic[Item, Result]):
-    """Takes one item and gives a future, while one thread calls `function` on lists of the waiting items.
+    """Takes one item and gives a future, while one thread calls a function on lists of the waiting items.
 
-    `function` gives one result for each item. Items with equal `key` are joined, until their `size` adds up to
-    `max_batch` or the first has waited `max_delay` seconds. If `function` raises, it is called again on each half of
-    the batch, so that a bad item fails alone. A call blocks only while `max_pending` items are waiting.
+    Args:
+        function: Gives one result for each item of a list. If it raises, it is called again on each half of the list,
+            so that a bad item fails alone.
+        max_batch: Items are joined until their sizes add up to this.
+        max_delay: Or until the first has waited so many seconds.
+        max_pending: A call blocks while so many items are waiting.
+        key: Only items with equal keys are joined. By default, arrays of one dtype and shape.
+        size: Gives an item's size. By default 1.
+
+    Raises:
+        UsageError: A limit is out of range.
     """
 
     def __init__(
@@ -111,7 +119,19 @@ class Batcher(Generic[Item, Result]):
         return self.add(item, key, size)
 
     def add(self, item: Item, key: Hashable, size: int) -> AwaitableFuture[Result]:
-        """The same as a call, for a caller that knows the item's key and size."""
+        """The same as a call, for a caller that knows the item's key and size.
+
+        Args:
+            item: What the function will get.
+            key: Its key.
+            size: Its size.
+
+        Returns:
+            A future of its result.
+
+        Raises:
+            UsageError: The batcher is closed.
+        """
         future: AwaitableFuture[Result] = AwaitableFuture()
         with self._lock:
             # A future's callback runs on the worker, which must not wait for itself.
@@ -218,5 +238,13 @@ def batched(function: Callable[[list[Item]], Sequence[Result]], /, **options: An
 @overload
 def batched(**options: Any) -> Callable[[Callable[[list[Item]], Sequence[Result]]], Batcher[Item, Result]]: ...
 def batched(function: Any = None, /, **options: Any) -> Any:
-    """Turn a function of a list of items into one that takes an item and gives a future. Options are `Batcher`'s."""
+    """Turn a function of a list of items into one that takes an item and gives a future.
+
+    Args:
+        function: The function or method. Leave it out to get a decorator with these options.
+        **options: Those of `Batcher`.
+
+    Returns:
+        A Batcher, or a decorator that makes one.
+    """
     return functools.partial(Batcher, **options) if function is None else Batcher(function, **options)

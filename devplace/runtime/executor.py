@@ -34,11 +34,31 @@ _Call = tuple[LoadedModel, Workspace, Mapping[str, Any], Mapping[str, Tensor] | 
 
 
 class Executor:
-    """A Caffe2 model, an ONNX model or the path of either, ready to run on a device. Any thread may call it.
+    """A model that is ready to run on a device. Any thread may call it.
 
-    `device` defaults to that of the scope, or the CPU; `fallback` keeps operators off it. `init`, `inputs`, `outputs`,
-    `int8` and `rules` are those of `load` and `to_onnx`. `cache` and `disk_cache` are False or other caches.
-    `submit` joins calls until they have `max_batch` rows or have waited `max_delay` seconds.
+    Args:
+        model: A Caffe2 model, an ONNX model, the path of either, or the folder of a training run.
+        device: By default that of the scope, or the CPU.
+        init: The init net or the weights, for the path of a Caffe2 net.
+        inputs: The types and shapes of inputs, as `to_onnx` takes them. By default they are inferred.
+        outputs: The values to compute. By default the model's own outputs.
+        fallback: Operators to keep on the CPU, by type, name or glob.
+        int8: `exact` or `qdq`, as for `to_onnx`.
+        rules: Rule files for operators of your own.
+        threads: The threads of one call. By default one for each core.
+        spin: Whether idle threads poll for work. Turn it off where other processes need the cores.
+        cache: The memory cache: True for the shared one, False for none, or one of your own.
+        disk_cache: Likewise for the disk cache.
+        max_batch: `submit` joins calls until they have so many rows.
+        max_delay: Or until the first has waited so many seconds.
+        max_pending: `submit` blocks while so many calls are waiting.
+
+    Raises:
+        FileError: The model cannot be read.
+        ConversionError: The net cannot be converted.
+        DeviceError: The device is not available.
+        RunError: ONNX Runtime cannot load the model.
+        UsageError: An argument is wrong.
     """
 
     def __init__(
@@ -78,10 +98,12 @@ class Executor:
 
     @property
     def inputs(self) -> Mapping[str, TensorSpec]:
+        """The type and shape of each input. For a net that does not tell them, those of the latest call."""
         return self.variants.main.program.inputs
 
     @property
     def outputs(self) -> Mapping[str, TensorSpec]:
+        """The type and shape of each output."""
         return self.variants.main.program.outputs
 
     @property
@@ -97,10 +119,20 @@ class Executor:
     def run(
         self, inputs: Mapping[str, Any], *, out: Mapping[str, Tensor] | None = None, keep_on_device: bool = False
     ) -> Results:
-        """Every output, by name. Inside a stream's scope, the run takes its turn on the stream.
+        """Run the model. Inside a stream's scope, the run takes its turn on the stream.
 
-        Inputs are arrays or DeviceTensors. Outputs go into the buffers in `out`; the others are new arrays, or new
-        DeviceTensors with `keep_on_device`.
+        Args:
+            inputs: Arrays or DeviceTensors by name.
+            out: Contiguous buffers for some outputs, which must overlap no input.
+            keep_on_device: Give the other outputs as new DeviceTensors instead of new arrays.
+
+        Returns:
+            Every output, by name.
+
+        Raises:
+            DataError: An input or a buffer does not fit the model.
+            RunError: An operator fails.
+            UsageError: The executor is closed.
         """
         variants, stream = self.variants, current_stream()
         if out is not None:
@@ -116,6 +148,17 @@ class Executor:
 
         The arrays are copied at once, and the call is joined with others that are waiting. Inside a stream's scope it
         is queued on the stream instead, and its inputs are read when its turn comes.
+
+        Args:
+            inputs: Arrays or DeviceTensors by name.
+            out: As for `run`.
+            keep_on_device: As for `run`.
+
+        Returns:
+            A future, which can also be awaited.
+
+        Raises:
+            UsageError: The executor is closed.
         """
         variants, stream = self.variants, current_stream()
         if out is not None:
@@ -139,7 +182,17 @@ class Executor:
         return self._batcher.add((loaded, workspace, copies, None, False), workspace.group, workspace.rows)
 
     def to_device(self, array: Any) -> DeviceTensor:
-        """A copy of `array` on this executor's device."""
+        """Copy an array to this executor's device.
+
+        Args:
+            array: Numbers or booleans.
+
+        Returns:
+            The copy.
+
+        Raises:
+            DeviceError: The device is out of memory.
+        """
         return DeviceTensor.from_array(array, self.device)
 
     def invalidate(self) -> None:

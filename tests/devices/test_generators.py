@@ -89,13 +89,17 @@ def test_a_backend_supplies_its_default(monkeypatch):
 
 
 FORK_WHILE_LOCKED = """
-import os, signal, threading
+import os, signal, threading, time
 from devplace.devices import generators
 stream = generators.manual_seed(1).numpy()
 stream.random()
-holder = threading.Thread(target=lambda: (generators._defaults.lock.acquire(), stream.bit_generator.lock.acquire()))
-holder.start()
-holder.join()
+held = threading.Event()
+def draw_slowly():
+    with generators._defaults.lock, stream.bit_generator.lock:
+        held.set()
+        time.sleep(0.2)
+threading.Thread(target=draw_slowly).start()
+held.wait()
 if os.fork() == 0:
     signal.alarm(60)
     print(generators.default_generator().numpy().random(), flush=True)
@@ -106,6 +110,6 @@ raise SystemExit(os.wait()[1])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
-def test_a_child_goes_on_from_the_parents_state_whatever_locks_were_held():
-    output = subprocess.check_output([sys.executable, "-c", FORK_WHILE_LOCKED])
+def test_a_child_goes_on_from_the_parents_state_though_another_thread_was_drawing():
+    output = subprocess.check_output([sys.executable, "-c", FORK_WHILE_LOCKED], timeout=90)
     assert float(output) == np.random.default_rng(1).random(2)[1]

@@ -1,13 +1,15 @@
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from devplace.distributed import connect, launch, spawn
-from devplace.distributed.launchers import HYDRA, OPEN_MPI, Launcher, find_launcher, library_candidates, must_launch
+from devplace.distributed import RankLost, connect, launch, spawn
+from devplace.distributed.environment import HYDRA, OPEN_MPI, Launcher, find_launcher, library_candidates
+from devplace.distributed.launchers import must_launch
 from devplace.errors import TrainingError, UsageError
 from tests.support.mpi import PYTHON, Job, run_ranks, under_mpiexec
 from tests.support.requirements import unavailable
@@ -27,6 +29,7 @@ SIZE = "from devplace.distributed import connect; print(connect().size)"
         ({"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "PMIX_RANK": "5"}, ("srun", 5, 8)),
         ({"SLURM_STEP_ID": "0", "PMI_RANK": "5", "PMI_SIZE": "8"}, ("srun", 5, 8)),
         ({"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "2", "PMI_RANK": "3", "PMI_SIZE": "8"}, (HYDRA, 3, 8)),
+        ({"PMI_RANK": "2", "PMI_SIZE": "4", "DEVPLACE_ALONE": "1"}, None),
         ({"PMIX_RANK": "1"}, ("a PMIx launcher", 1, None)),
     ],
 )
@@ -42,6 +45,30 @@ def test_the_library_beside_the_launcher_comes_first_and_the_bundled_one_last(tm
     assert found[:2] == [str(tmp_path / "lib/libmpi.so.40"), "libmpi.so.40"]
     found = library_candidates(Launcher("srun", 0, 2), [])
     assert found.index("libmpi.so.12") < found.index(str(Path(sys.prefix, "lib")))
+
+
+def test_under_srun_the_library_speaks_the_protocol_that_was_chosen(tmp_path):
+    srun, bundled = Launcher("srun", 0, 2), str(Path(sys.prefix, "lib"))
+    for_pmix = library_candidates(srun, [], {"PMIX_RANK": "0"})
+    assert (for_pmix[0], {bundled, ""} & set(for_pmix)) == ("libmpi.so.40", set())
+    pmi2 = {"PMI_FD": "9", "LD_LIBRARY_PATH": str(tmp_path)}
+    assert {bundled, "libmpi.so", "libmpi.so.40"} & set(library_candidates(srun, [], pmi2)) == {bundled}
+    (tmp_path / "openmpi").mkdir()
+    (tmp_path / "openmpi/mca_pmix_s2.so").touch()
+    assert library_candidates(srun, [], pmi2)[0] == str(tmp_path / "libmpi.so.40")
+
+
+def test_ranks_start_inside_a_slurm_step_of_one_task_and_name_no_shared_memory(monkeypatch, capsys):
+    slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "PMIX_RANK": "0", "PMIX_NAMESPACE": "slurm.pmix.1.0"}
+    for name, value in slurm.items():
+        monkeypatch.setenv(name, value)
+    program = """if True:
+        from devplace.distributed import connect
+        connect().host().barrier()
+        named = [line for line in open("/proc/self/maps") if "/dev/shm" in line and "(deleted)" not in line]
+        if connect().rank == 0:
+            print(connect().size, named)"""
+    assert (launch(2, ["-c", program]), capsys.readouterr().out) == (0, "2 []\n")
 
 
 def test_one_process_never_loads_mpi():
@@ -83,7 +110,7 @@ def test_ranks_option(monkeypatch):
     monkeypatch.setenv("PMI_RANK", "0")
     monkeypatch.setenv("PMI_SIZE", "4")
     assert not must_launch(4)
-    with pytest.raises(UsageError, match="--ranks is 2, but mpiexec started 4"):
+    with pytest.raises(UsageError, match="`ranks=` is 2, but mpiexec started 4"):
         must_launch(2)
     with pytest.raises(UsageError, match="already a rank"):
         launch(2, ["-c", "pass"])
@@ -103,6 +130,16 @@ def test_spawn_returns_the_result_of_rank_0():
 def test_spawn_raises_a_ranks_exception():
     with pytest.raises(TrainingError, match=r"(?s)failed with ValueError.*negative dimensions"):
         spawn(2, train_and_report, -1)
+
+
+def test_only_a_lost_rank_is_worth_another_try(tmp_path, monkeypatch):
+    monkeypatch.setenv("DEVPLACE_FAULT_FILE", str(tmp_path / "fault"))
+    with pytest.raises(RankLost, match="killed by signal 9"):
+        spawn(2, signal.raise_signal, signal.SIGKILL)
+    assert not (tmp_path / "fault").exists()
+    with pytest.raises(TrainingError) as caught:
+        spawn(2, int, "no number")
+    assert (caught.type, (tmp_path / "fault").read_text()) == (TrainingError, "error\n")
 
 
 def test_spawn_refuses_what_other_processes_cannot_import():

@@ -24,7 +24,19 @@ _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, 
 
 
 def create_strategy(reference: str = "allreduce", options: Mapping[str, object] | None = None) -> Strategy:
-    """The strategy with this name or at `module:Class`. Options given as text take the type that it declares."""
+    """Make a strategy.
+
+    Args:
+        reference: Its name, or `module:Class`.
+        options: Its options. Those given as text take the type that it declares.
+
+    Returns:
+        The strategy, not yet started.
+
+    Raises:
+        PluginError: There is no such strategy.
+        UsageError: An option is unknown, missing or of the wrong type.
+    """
     kind = STRATEGIES.resolve(reference)
     if not (isinstance(kind, type) and issubclass(kind, Strategy)):
         raise PluginError(f"{reference} is not a strategy. Derive it from devplace.distributed.Strategy.")

@@ -22,6 +22,11 @@ class ReplicaStrategy(Strategy):
         self.apply(self.gradient)
 
     def state(self) -> dict[str, Array]:
+        """Take all that is needed to go on.
+
+        Returns:
+            What `Strategy.state` gives, as means over the replicas, and every replica under "replicas/NAME".
+        """
         state = super().state()
         for name, array in self._own_arrays().items():
             if (rows := self.communicator.gather(array)) is not None:
@@ -29,6 +34,14 @@ class ReplicaStrategy(Strategy):
         return state
 
     def restore(self, state: Mapping[str, Array]) -> None:
+        """Go on from a saved state. With another number of ranks, every replica starts from the mean.
+
+        Args:
+            state: As for `Strategy.restore`.
+
+        Raises:
+            TrainingError: It is that of a model of another size.
+        """
         super().restore(state)
         ranks = self.communicator
         for name, array in self._arrays().items():
@@ -38,6 +51,11 @@ class ReplicaStrategy(Strategy):
 
     @contextlib.contextmanager
     def consensus(self) -> Iterator[None]:
+        """Inside the block, `parameters` is the replicas' mean, on every rank.
+
+        Yields:
+            Nothing.
+        """
         earlier, own = self._set_aside, self._own_arrays()["parameters"].copy()
         self.parameters[:] = self._mean(own)
         self._set_aside = own
@@ -49,6 +67,11 @@ class ReplicaStrategy(Strategy):
                 self.parameters[:] = own
 
     def spread(self) -> float:
+        """Measure how far the replicas have drifted apart.
+
+        Returns:
+            Their root-mean-square distance from their mean, over its norm.
+        """
         own = self._own_arrays()["parameters"]
         mean = self._mean(own)
         squares = np.array([squared_norm(own - mean) / self.communicator.size])

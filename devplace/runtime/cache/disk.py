@@ -41,7 +41,15 @@ class StoredEntry(NamedTuple):
 
 
 class DiskCache:
-    """The defaults come from DEVPLACE_CACHE_DIR and DEVPLACE_CACHE_SIZE, or are the platform's folder and 5 GB."""
+    """Prepared models in a folder, which processes can share.
+
+    Args:
+        folder: By default DEVPLACE_CACHE_DIR, or the platform's cache folder.
+        max_bytes: By default DEVPLACE_CACHE_SIZE, or 5 GB.
+
+    Raises:
+        UsageError: DEVPLACE_CACHE_SIZE is no size.
+    """
 
     def __init__(self, folder: PathLike | None = None, max_bytes: int | None = None) -> None:
         chosen = folder or os.environ.get("DEVPLACE_CACHE_DIR") or platformdirs.user_cache_dir("devplace", False)
@@ -49,7 +57,11 @@ class DiskCache:
         self.max_bytes = _configured_size() if max_bytes is None else max_bytes
 
     def entries(self) -> list[StoredEntry]:
-        """The most recently used comes first."""
+        """List what is stored.
+
+        Returns:
+            The key, model, device, bytes and time of last use of each entry, the most recently used first.
+        """
         found = []
         for folder in self._named(_ENTRY):
             with contextlib.suppress(OSError):
@@ -59,7 +71,11 @@ class DiskCache:
         return sorted(found, key=lambda entry: -entry.last_used)
 
     def clear(self) -> None:
-        """Remove all that devplace put in the folder, and nothing else."""
+        """Remove all that devplace put in the folder, and nothing else.
+
+        Raises:
+            FileError: Something cannot be removed.
+        """
         for pattern in (_ENTRY, _SCRATCH, _NOTE):
             for path in self._named(pattern):
                 try:
@@ -68,11 +84,16 @@ class DiskCache:
                     raise FileError(f"cannot remove {path}: {error.strerror}. Check its permissions.") from error
 
     def invalidate(self, key: str) -> None:
+        """Remove an entry, if it is there.
+
+        Args:
+            key: Its key, as `entries` gives it.
+        """
         with contextlib.suppress(OSError):
             self._remove(self.folder / key)
 
     def find(self, key: str) -> tuple[Path, dict[str, Any]] | None:
-        """The model file and the details that were stored with it. A damaged entry is removed."""
+        """Internal to devplace: the model file and the details stored with it. A damaged entry is removed."""
         folder = self.folder / key
         if not os.path.lexists(folder):
             return None
@@ -87,7 +108,7 @@ class DiskCache:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path | None]:
-        """A folder to fill and then `store`; None where the cache cannot be written."""
+        """Internal to devplace: a folder to fill and then `store`; None where the cache cannot be written."""
         folder = self._scratch_name()
         try:
             with contextlib.suppress(OSError, UnicodeError):
@@ -99,7 +120,7 @@ class DiskCache:
             shutil.rmtree(folder, ignore_errors=True)
 
     def store(self, key: str, scratch: Path, about: Mapping[str, str], details: Mapping[str, Any]) -> None:
-        """Make `scratch` the entry for `key`, unless another process was first, and keep to the limit."""
+        """Internal to devplace: make `scratch` the entry, unless another process was first, and keep to the limit."""
         with contextlib.suppress(OSError):
             body = {"key": key, "about": about, "files": _checksums(scratch), "details": details}
             manifest = {"format": FORMAT_VERSION, "checksum": _checksum_of(body), "body": body}
@@ -109,7 +130,7 @@ class DiskCache:
         self._trim()
 
     def recall(self, key: str) -> str | None:
-        """What `note` was given for this key."""
+        """Internal to devplace: what `note` was given for this key."""
         with contextlib.suppress(OSError, ValueError, TypeError):
             text, checksum = json.loads((self.folder / f"{key}.note").read_bytes())
             if checksum == _checksum_of([key, text]):
@@ -117,7 +138,7 @@ class DiskCache:
         return None
 
     def note(self, key: str, text: str) -> None:
-        """Keep a small fact that was costly to find, such as the digest of a large file."""
+        """Internal to devplace: keep a small fact that was costly to find, such as the digest of a large file."""
         with contextlib.suppress(OSError, FileError):
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
             with atomic_write(self.folder / f"{key}.note") as file:

@@ -22,6 +22,12 @@ class ExecutorCache:
     """Keeps the most recently used models, up to `max_bytes` of weights. Any thread may use it.
 
     Eviction only drops the cache's own reference: an executor that holds the entry goes on using it.
+
+    Args:
+        max_bytes: The most bytes of weights to keep.
+
+    Raises:
+        UsageError: The limit is negative.
     """
 
     def __init__(self, max_bytes: int = 1 << 30) -> None:
@@ -33,6 +39,7 @@ class ExecutorCache:
 
     @property
     def max_bytes(self) -> int:
+        """The most bytes of weights to keep. Lowering it evicts at once."""
         return self._max_bytes
 
     @max_bytes.setter
@@ -45,11 +52,12 @@ class ExecutorCache:
 
     @property
     def statistics(self) -> CacheStatistics:
+        """Its `hits`, `misses` and `evictions` so far, and its present `entries` and `bytes`."""
         with self._lock:
             return CacheStatistics(self._hits, self._misses, self._evictions, len(self._entries), self._bytes)
 
     def get(self, key: str, load: Callable[[], LoadedModel]) -> LoadedModel:
-        """The entry for `key`. Threads that miss it together wait for one `load`."""
+        """Internal to devplace: the entry for `key`. Threads that miss it together wait for one `load`."""
         while True:
             with self._lock:
                 if (loaded := self._entries.get(key)) is not None:
@@ -76,11 +84,13 @@ class ExecutorCache:
             done.set()
 
     def invalidate(self, key: str) -> None:
+        """Internal to devplace: drop one entry."""
         with self._lock:
             if (loaded := self._entries.pop(key, None)) is not None:
                 self._bytes -= loaded.facts.nbytes
 
     def clear(self) -> None:
+        """Drop every entry."""
         with self._lock:
             self._entries.clear()
             self._bytes = 0

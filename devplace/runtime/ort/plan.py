@@ -120,7 +120,7 @@ class Assignment:
 
     @classmethod
     def compare(cls, plan: ModelPlan, device: str, actual: Mapping[str, str]) -> "Assignment":
-        """`actual` maps the names of ONNX Runtime's nodes to devices."""
+        """Internal to devplace: `actual` maps the names of ONNX Runtime's nodes to devices."""
         found = {node.name: where for name, where in actual.items() if (node := plan.origin(name))} | dict(actual)
         nodes = []
         for node in plan.nodes:
@@ -141,6 +141,12 @@ class Assignment:
         return dict(Counter(node.actual for node in self.nodes if node.actual is not None))
 
     def to_json(self) -> dict[str, Any]:
+        """The assignment as plain data.
+
+        Returns:
+            The `device`, the `planned` and `actual` counts for each device, the names of the `differences`, and all
+            `nodes`.
+        """
         return {
             "device": self.device,
             "planned": dict(Counter(node.planned for node in self.nodes)),

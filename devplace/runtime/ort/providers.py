@@ -5,6 +5,7 @@ import ctypes
 import functools
 import io
 import os
+import platform
 import sys
 import threading
 from collections.abc import Mapping
@@ -72,6 +73,15 @@ def device_for_rank(device: str, local_rank: int) -> Device:
     return Device(first.kind, local_rank % availability(backend_of(first)).devices)
 
 
+def identity(device: Device) -> str:
+    """Equal for two processes only if they use the same hardware, though a scheduler may show each GPU as cuda:0."""
+    visible, address = os.environ.get("CUDA_VISIBLE_DEVICES", ""), ctypes.create_string_buffer(32)
+    if device.kind == "cuda" and "MIG" not in visible:  # The parts of one GPU have one address.
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(_cuda_library()).cudaDeviceGetPCIBusId(address, len(address), device.index)
+    return f"{platform.node()} {address.value.decode() or f'{device} of {visible}'}"
+
+
 def attach(options: Any, device: Device, extra: Mapping[str, str]) -> list[tuple[str, dict[str, str]]] | None:
     """The `providers` for a session on `device`; None where they had to be put into its `options` instead."""
     backend = backend_of(device)
@@ -109,17 +119,23 @@ def _plugin_devices(backend: Backend) -> list[Any]:
     return [device for device in ort.get_ep_devices() if device.ep_name == backend.provider]
 
 
+def _cuda_library() -> str:
+    major = str(ort.cuda_version).partition(".")[0]
+    return f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
+
+
 @functools.cache
 def _cuda_availability() -> Availability:
     # This finds the libraries that pip installed, and prints advice that would land among a command's results.
     with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()
-    major = str(ort.cuda_version).partition(".")[0]
-    library = f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
+    library = _cuda_library()
     try:
         runtime = ctypes.CDLL(library)
     except OSError:
-        return Availability(0, f"the CUDA {major} runtime ({library}) is not installed")
+        return Availability(
+            0, f"the CUDA {str(ort.cuda_version).partition('.')[0]} runtime ({library}) is not installed"
+        )
     count = ctypes.c_int()
     if status := runtime.cudaGetDeviceCount(ctypes.byref(count)):
         runtime.cudaGetErrorString.restype = ctypes.c_char_p
