@@ -12,8 +12,8 @@ _INHERITED_KEYS = (metadata.SOURCE_TYPE, metadata.SOURCE_NAME, metadata.SOURCE_O
 _QUANTIZERS = ("QuantizeLinear", "DynamicQuantizeLinear")
 _QUANTIZED_ARITHMETIC = ("MatMulInteger", "ConvInteger", "QLinear", "QGemm")
 _KEEPING_QUANTIZATION = frozenset(
-    """Clip Concat DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize Slice Split Squeeze
-    Transpose Unsqueeze""".split()
+    """Add Clip Concat DepthToSpace Expand Flatten Gather Identity MaxPool Pad Relu Reshape Resize Slice Split
+    Squeeze Transpose Unsqueeze""".split()
 )
 
 

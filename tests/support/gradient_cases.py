@@ -144,6 +144,7 @@ SHAPES = [
     case("Slice", x(4, 5), Fed([-3]), Fed([4]), [1], fixed=[1, 2]),
     case("Slice", x(4, 5), [1], [4], Fed([1]), fixed=[3]),
     case("Slice", x(4, 5), [-1], [-(2**40)], [1], [-1]),
+    case("Slice", x(4, 5), Fed([1]), Fed([3])),
     case("ReverseSequence", x(4, 3, 2), Fed([4, 1, 2])),
     case("Pad", x(2, 3), [0, 1, 2, 0], x()),
     case("Pad", x(2, 4), [-1, 2], None, [1]),

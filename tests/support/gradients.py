@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingKernel
 
+from devplace.autodiff import vjp
 from tests.support.reference_operators import OPERATORS
 
 
@@ -22,7 +23,10 @@ def model_of(nodes, inputs, outputs, constants=None, opset=21):
         [helper.make_empty_tensor_value_info(name) for name in outputs],
         [numpy_helper.from_array(np.asarray(array), name) for name, array in (constants or {}).items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+    opsets = {"": opset, **{node.domain: 1 for node in nodes if node.domain}}
+    model = helper.make_model(
+        graph, opset_imports=[helper.make_opsetid(*each) for each in opsets.items()], ir_version=10
+    )
     return onnx.shape_inference.infer_shapes(model)
 
 
@@ -52,3 +56,33 @@ def finite_difference(function, feeds, name, direction, step):
     """The slope of the number `function(feeds)` as `feeds[name]` moves along `direction`."""
     ahead, behind = (np.asarray(feeds[name] + sign * step * direction, feeds[name].dtype) for sign in (1, -1))
     return (function({**feeds, name: ahead}) - function({**feeds, name: behind})) / (2 * step)
+
+
+def assert_slopes(proto, feeds, wrt, *, outputs=None, step=4e-3, tolerance=3e-3):
+    """`vjp` keeps the model's outputs, and gives the slopes that ONNX Runtime shows on the model as it is."""
+    forward, random = in_onnx_runtime(proto), np.random.default_rng(0)
+    expected = forward(feeds)
+    for output in outputs or [name for name, y in expected.items() if y.dtype.kind == "f"]:
+        seed = random.standard_normal(expected[output].shape).astype(expected[output].dtype)
+        results = in_onnx_runtime(vjp(proto, output=output, wrt=wrt))({**feeds, f"{output}_grad": seed})
+        np.testing.assert_allclose(results[output], expected[output], rtol=1e-4, atol=1e-5, err_msg=output, strict=True)
+
+        def projected(moved, output=output, seed=seed):
+            return np.sum(forward(moved)[output] * seed, dtype=np.float64)
+
+        for name in wrt:
+            gradient, direction = results[f"{name}_grad"], random.standard_normal(feeds[name].shape)
+            assert gradient.shape == feeds[name].shape
+            slope = finite_difference(projected, feeds, name, direction, step)
+            slack = tolerance * (np.linalg.norm(gradient * direction) + 0.2)
+            assert abs(np.sum(gradient * direction) - slope) <= slack, (output, name, slope)
+
+
+def typed(proto, feeds):
+    """With the types of its outputs, as a file has them."""
+    for value in proto.graph.output:
+        value.ClearField("type")
+    for value, y in zip(proto.graph.output, in_onnx_runtime(proto)(feeds).values(), strict=True):
+        element = helper.np_dtype_to_tensor_dtype(y.dtype)
+        value.CopyFrom(helper.make_tensor_value_info(value.name, element, [None] * y.ndim))
+    return proto

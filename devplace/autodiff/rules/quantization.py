@@ -6,10 +6,12 @@ import ml_dtypes
 import numpy as np
 
 from devplace.autodiff.rules.common import masked, rule, sum_to_shape
+from devplace.autodiff.rules.convolution import convolution
 from devplace.autodiff.rules.indexing import undo_gather
 from devplace.autodiff.rules.linear import matmul
 from devplace.errors import GraphError
 from devplace.graph import Value
+from devplace.graph.definitions.quantized import unpacked_weights
 from devplace.graph.derivatives import Gradients, Step
 
 
@@ -57,13 +59,15 @@ def quantize_dynamically(step: Step, x: Value) -> Gradients:
 def integer_product(
     step: Step, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Gradients:
-    if a_zero is not None and a_zero.rank == 1:
-        a_zero = a_zero.unsqueeze(1)
-    centred = [
-        _once_needed(x, step.dy).cast(step.dy.dtype) - (0 if zero is None else zero.cast(step.dy.dtype))
-        for x, zero in ((a, a_zero), (b, b_zero))
-    ]
-    return matmul(Step(step.g, step.node, step.gradients, [*step.needed[:2]]), *centred)
+    left, right = _centred(step, a, a_zero, 2), _centred(step, b, b_zero, 1)
+    return matmul(Step(step.g, step.node, step.gradients, step.needed[:2]), left, right)
+
+
+@rule("ConvInteger")
+def integer_convolution(
+    step: Step, x: Value, w: Value, x_zero: Value | None = None, w_zero: Value | None = None, **geometry: Any
+) -> Gradients:
+    return convolution(step, _centred(step, x, x_zero, 1), _centred(step, w, w_zero, w.rank), **geometry)[:2]
 
 
 @rule("com.microsoft.MatMulNBits")
@@ -75,50 +79,26 @@ def packed_product(
     zeros: Value | None = None,
     groups: Value | None = None,
     bias: Value | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-    weight_prepacked: int = 0,
+    **layout: int,
 ) -> Gradients:
     """The weights are unpacked at each step, and only for as long as this one product takes."""
     if any(step.needed[1:5]):
         raise GraphError("its quantized weights and their scales have no gradient. Freeze them")
-    if weight_prepacked or 8 % bits:
-        raise GraphError("its weights are packed in a way that cannot be read. Quantize to 2, 4 or 8 bits, unprepacked")
-    g, dy, blocks = step.g, step.dy, -(-K // block_size)
-    levels = _unpacked(_once_needed(packed.reshape([N, -1]), dy), bits, dy.dtype)
-    if zeros is None:
-        offsets = g.constant(np.full((1, blocks), 2 ** (bits - 1), dy.dtype))
-    elif zeros.dtype == np.uint8:
-        offsets = _unpacked(zeros.reshape([N, -1]), bits, dy.dtype).slice(1, 0, blocks)
-    else:
-        offsets = zeros.reshape([N, blocks])
-    scales = scales.reshape([N, blocks])
-    if groups is None:
-        weights = (levels.reshape([N, blocks, block_size]) - offsets.unsqueeze(2)) * scales.unsqueeze(2)
-    else:
-        own = _once_needed(groups, dy).slice(0, 0, K)
-        weights = (levels.slice(1, 0, K) - offsets.gather(own, 1)) * scales.gather(own, 1)
-    dx = dy @ weights.reshape([N, -1])
-    dx = dx if groups is not None or blocks * block_size == K else dx.slice(-1, 0, K)
+    dy, groups = step.dy, None if groups is None else _once_needed(groups, step.dy)
+    dx = dy @ unpacked_weights(_once_needed(packed, dy), scales, zeros, groups, **layout)
     return [dx, None, None, None, None, None if bias is None else sum_to_shape(dy, bias)]
 
 
-def _unpacked(rows: Value, bits: int, dtype: np.dtype[Any]) -> Value:
-    """Each byte's numbers, the lowest bits first."""
-    if bits < 8:
-        parts = [rows.g.op("BitShift", rows, shift, direction="RIGHT") for shift in range(0, 8, bits)]
-        rows = rows.g.op("BitwiseAnd", rows.g.concat([part.unsqueeze(2) for part in parts], 2), 2**bits - 1).flatten(1)
-    return rows.cast(dtype)
+def _centred(step: Step, levels: Value, zero: Value | None, rank: int) -> Value:
+    """A vector of zero points lies along the axis that is `rank` from the end."""
+    x = _once_needed(levels, step.dy).cast(step.dy.dtype)
+    return x if zero is None else x - (zero.with_rank(rank) if zero.rank == 1 else zero).cast(x.dtype)
 
 
 def _once_needed(x: Value, gradient: Value) -> Value:
     """`x`, as a result of `gradient`. What is made from a constant would else be made once, and kept for good."""
     nothing = gradient.ravel().slice(0, 0, 0).cast(np.float32).sum().cast(np.int64)
-    return x.g.refine(x.g.op("Reshape", x, x.g.op("Shape", x) + nothing), x.shape)
+    return x.gather(x.g.range(x.dim(0)) + nothing)
 
 
 class _Along:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from devplace.autodiff.rules.common import constant_integers, filled_like, rule, sum_to_shape
 from devplace.autodiff.rules.indexing import undo_gather, undo_rearranging
 from devplace.graph import Size, Value
@@ -53,7 +55,11 @@ def slice_(
     g, dx = step.g, step.dy
     if axes is not None and axes.constant is None:
         return [undo_rearranging(dx, x, lambda places: g.op("Slice", places, starts, ends, axes, steps))]
-    cut = range(_length(starts, x.rank)) if axes is None else map(x.axis, constant_integers(axes, "axes"))
+    if axes is None and not isinstance(starts.shape[0], int):
+        # It is not known how many axes are cut, so the others get bounds that leave them whole.
+        ends = _completed(ends, np.iinfo(np.int64).max, x.rank)
+        starts, steps = _completed(starts, 0, x.rank), None if steps is None else _completed(steps, 1, x.rank)
+    cut = range(int(starts.shape[0])) if axes is None else map(x.axis, constant_integers(axes, "axes"))
     pads: list[Size] = [0] * (2 * x.rank)
     for position, axis in enumerate(cut):
         start, size = _element(starts, position), x.dim(axis)
@@ -116,8 +122,8 @@ def _element(vector: Value, position: int) -> Size:
     return known if isinstance(known, int) else vector.g.sizes([vector.gather([position])])
 
 
-def _length(vector: Value, otherwise: int) -> int:
-    return length if isinstance(length := vector.dim(0), int) else otherwise
+def _completed(vector: Value, filler: int, length: int) -> Value:
+    return vector.g.concat([vector.cast(np.int64), np.full(length, filler)]).gather(np.arange(length))
 
 
 def _clamped_index(x: Value, axis: int, index: Size) -> Size:

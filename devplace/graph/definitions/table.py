@@ -12,7 +12,7 @@ import onnx_ir as ir
 from devplace.errors import GraphError
 from devplace.graph import inference
 from devplace.graph.copying import Replay
-from devplace.graph.nodes import attributes_of, operator_of
+from devplace.graph.nodes import attributes_of, operator_of, values_read
 from devplace.graph.value import Value
 from devplace.registry import Registry
 
@@ -39,6 +39,8 @@ def define(g: Builder, node: ir.Node) -> Outputs:
     inputs = [None if value is None else opaque(g.wrap(value)) for value in node.inputs]
     if own is None:
         return _function_body(g, node, schema, inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
     attributes = attributes_of(node)
     try:
         signature(own).bind(*inputs, **attributes)
@@ -51,6 +53,13 @@ def has_function(operator: str, opset: int) -> bool:
     domain, _, op_type = operator.rpartition(".")
     schema: Any = onnx.defs.get_schema(op_type, opset, domain) if onnx.defs.has(op_type, opset, domain) else None
     return schema is not None and bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def refuse(**forms: object) -> None:
+    """Raise for the first of these that holds."""
+    for form, holds in forms.items():
+        if holds:
+            raise GraphError(f"this form of the operator is not covered ({form})")
 
 
 def opaque(value: Value) -> Value:
@@ -86,6 +95,9 @@ def _function_body(g: Builder, node: ir.Node, schema: Any, inputs: Sequence[Valu
     # A function lists the outputs that it was not asked for, and does not compute them.
     wanted = {output: name for output, name in zip(node.outputs, proto.output, strict=False) if output.name}
     proto.output[:] = wanted.values()
+    # It holds the node's subgraphs, and so reads their outer values by name.
+    outer = [g.wrap(value) for value in values_read(node)[len(node.inputs) :] if value is not None]
+    proto.input[:] = [*(value.ir.name or "" for value in outer), *proto.input]
     function = ir.serde.deserialize_function(proto)
     for inner in function.graph.all_nodes():
         inner.meta[OWN_OPSET] = max(function.opset_imports.get("", 0), g.model.opset_imports[""])
@@ -94,5 +106,5 @@ def _function_body(g: Builder, node: ir.Node, schema: Any, inputs: Sequence[Valu
         for name, declared in schema.attributes.items()
         if declared.default_value.name
     }
-    results = Replay(g, function.graph, inputs, {**defaults, **node.attributes}).outputs
+    results = Replay(g, function.graph, [*outer, *inputs], {**defaults, **node.attributes}).outputs
     return list(map(dict(zip(wanted, results, strict=True)).get, node.outputs))
