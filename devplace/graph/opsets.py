@@ -8,6 +8,8 @@ from onnx_ir.passes.common import InlinePass
 from devplace.errors import GraphError
 from devplace.graph.builder import IR_VERSION, OPSET
 from devplace.graph.inlining import inline_newer_operators
+from devplace.graph.nodes import describe, operator_of
+from devplace.graph.old_operators import keep_rounding_of_resize, modernise, without_ceil_mode
 
 # The converter reads operands such as axes and shapes, which are all short. Larger weights are not copied for it.
 _LONGEST_OPERAND = 64
@@ -23,9 +25,12 @@ def to_current_opset(model: ir.Model) -> ir.Model:
     if version < 9 and (scans := [node for node in model.graph.all_nodes() if node.op_type == "Scan"]):
         raise GraphError(f"a Scan of opset 8, such as {scans[0].outputs[0].name!r}, cannot be converted. Use opset 9.")
     if version < OPSET:
-        model = _upgraded(model, version)
+        model = _upgraded(model, modernise(model, version))
+        if version == 10:
+            keep_rounding_of_resize(model)
     elif version > OPSET:
         inline_newer_operators(model, version)
+        without_ceil_mode(model)
     model.opset_imports[""] = OPSET
     model.ir_version = max(model.ir_version, IR_VERSION)
     return model
@@ -52,6 +57,8 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
     try:
         result = ir.from_proto(version_converter.convert_version(ir.to_proto(model), OPSET))
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
+        if unknown := next((node for node in graph.all_nodes() if _is_unknown(node, version)), None):
+            raise GraphError(f"{describe(unknown)} is not in ONNX's opset {version}. Export the model again.") from None
         reason = str(error).splitlines()[0].rpartition("failed: ")[2].rstrip(". ")
         raise GraphError(f"opset {version} cannot be converted: {reason}. Export the model in opset {OPSET}.") from None
     for value in list(result.graph.inputs):
@@ -69,3 +76,7 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
         value.metadata_props.update(notes.get(name, {}))
     result.metadata_props.update(model.metadata_props)
     return result
+
+
+def _is_unknown(node: ir.Node, version: int) -> bool:
+    return operator_of(node) == node.op_type and not onnx.defs.has(node.op_type, version)

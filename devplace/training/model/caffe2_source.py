@@ -20,6 +20,7 @@ from devplace.export import Export, export, infer_signature, input_names
 from devplace.export.signature import make_plan
 from devplace.files import ONNX_MODEL, PathLike
 from devplace.graph.files import load_onnx
+from devplace.graph.splicing import Splicer
 from devplace.net import Model, load
 from devplace.net.copies import originals
 from devplace.net.readers import reader_outputs
@@ -32,7 +33,6 @@ from devplace.training.model.source import Forward, Labelled
 from devplace.training.model.trainable import Trainable
 from devplace.training.model.verifying import require_outputs, run
 from devplace.training.model.weights import Weight, listed, overruled
-from devplace.training.passes.splicing import Splicer
 from devplace.training.settings import Settings
 
 # Where each operator that makes a whole batch's loss has it among its outputs.

@@ -15,7 +15,9 @@ from devplace.errors import DevplaceWarning, UsageError
 from devplace.graph import metadata
 from devplace.graph.cleanup import remove_unused
 from devplace.graph.nodes import describe
+from devplace.graph.old_operators import without_ceil_mode
 from devplace.graph.opsets import to_current_opset
+from devplace.graph.splicing import Splicer
 from devplace.training.model import released
 from devplace.training.model.stored import StoredModel, content, is_float, tensors_of
 from devplace.training.model.weights import Weight, classify, fits, listed, overruled, require_named
@@ -23,7 +25,6 @@ from devplace.training.passes import pytorch
 from devplace.training.passes.adapters import graft, is_only_linear, linear_layers
 from devplace.training.passes.detaching import restore_detaches
 from devplace.training.passes.inference_mode import spell_out_batch_statistics
-from devplace.training.passes.splicing import Splicer
 from devplace.training.passes.unfolding import Derived, unfold
 from devplace.training.passes.widening import half_types, widen
 from devplace.training.settings import Settings
@@ -74,6 +75,7 @@ def prepare(stored: StoredModel, settings: Settings, generator: Generator, *, as
     if half_types(model):
         widen(model)
     model = to_current_opset(model)
+    without_ceil_mode(model)
     spell_out_batch_statistics(model)
     prepared = Prepared(model, weights)
     if settings.lora is not None:

@@ -9,13 +9,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from devplace.graph.names import Names
+from devplace.graph.splicing import Splicer
 from devplace.tensors import Array
 from devplace.training.model import released
 from devplace.training.model.weights import classify
 from devplace.training.passes import pytorch
 from devplace.training.passes.adapters import graft, is_only_linear, linear_layers
 from devplace.training.passes.inference_mode import set_inference_mode
-from devplace.training.passes.splicing import Splicer
 from devplace.training.passes.untying import untie
 from devplace.training.passes.widening import half_types
 

@@ -7,6 +7,8 @@ import onnx_ir as ir
 
 from devplace.errors import DevplaceError, TrainingError
 from devplace.graph.cleanup import remove_unused
+from devplace.graph.old_operators import OLDEST_OPSET
+from devplace.graph.opsets import to_current_opset
 from devplace.graph.rows import draws_random_numbers
 from devplace.runtime.ort import Program
 from devplace.tensors import Array
@@ -39,6 +41,8 @@ def run(model: ir.Model, batch: Mapping[str, Array]) -> dict[str, Array]:
 def require_outputs(what: object, model: ir.Model, batch: Mapping[str, Array], expected: Mapping[str, Array]) -> None:
     """Raise unless `model`, which messages call `what`, gives `expected` for `batch`."""
     model = cut(model, expected)
+    if model.opset_imports.get("", OLDEST_OPSET) < OLDEST_OPSET:
+        model = to_current_opset(model)
     nodes, halves = list(model.graph.all_nodes()), half_types(model)
     is_quantised = any("Quantize" in node.op_type or node.op_type == "MatMulNBits" for node in nodes)
     tolerance = max([_QUANTISED_TOLERANCE if is_quantised else _TOLERANCE, *(_TOLERANCES[each] for each in halves)])

@@ -7,7 +7,7 @@ import numpy as np
 import onnx_ir as ir
 
 from devplace.graph.nodes import operator_of
-from devplace.training.passes.splicing import Splicer
+from devplace.graph.splicing import Splicer
 
 # What may lie between a stored matrix and its layer.
 _STEPS = ("Transpose", "Identity", "Cast", "DequantizeLinear", "QuantizeLinear")

@@ -16,8 +16,8 @@ from devplace.graph.cleanup import remove_unused, subgraphs
 from devplace.graph.nodes import describe, operator_of, values_read
 from devplace.graph.row_rules import RULES
 from devplace.graph.row_tracking import Rows, Unproved, dims, rank, require
+from devplace.graph.splicing import Splicer
 from devplace.tensors import Array
-from devplace.training.passes.splicing import Splicer
 
 BATCH = "N"
 

@@ -6,8 +6,8 @@ import re
 import onnx_ir as ir
 
 from devplace.graph import metadata
+from devplace.graph.splicing import Splicer
 from devplace.training.passes.pytorch import FX_NODE
-from devplace.training.passes.splicing import Splicer
 
 _CALL = re.compile(r"%(\w+) :.*?target=torch\.ops\.aten\.(\w+)\.\w+\]\(args = \((.*)\), kwargs", re.DOTALL)
 _PADDING_INDEX = re.compile(r"%\w+, %\w+, (\d+)")

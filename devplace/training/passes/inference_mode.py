@@ -4,7 +4,7 @@ import onnx_ir as ir
 
 from devplace.errors import UsageError
 from devplace.graph.nodes import describe, operator_of
-from devplace.training.passes.splicing import Splicer
+from devplace.graph.splicing import Splicer
 
 
 def set_inference_mode(model: ir.Model, *, always: bool = False) -> None:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import onnx_ir as ir
 
+from devplace.graph.splicing import Splicer
 from devplace.tensors import Array
 from devplace.training.passes import pytorch
-from devplace.training.passes.splicing import Splicer
 
 DERIVED_FROM = "devplace.derived_from"
 """On a value that the file stores, but that is now computed: the weight that it is computed from."""

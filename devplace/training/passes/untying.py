@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable
 
 import onnx_ir as ir
 
+from devplace.graph.splicing import Splicer
 from devplace.training.passes import pytorch
-from devplace.training.passes.splicing import Splicer
 
 _MOST_MERGED_VALUES = 1024
 _ROLES = {"BatchNormalization": ("", "weight", "bias", "running_mean", "running_var"), "Add": ("bias", "bias")}
