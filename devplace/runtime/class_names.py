@@ -1,10 +1,12 @@
 """The names of a model's classes, from a file, a list or a well-known dataset."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 from devplace.arguments import as_names
+from devplace.errors import DevplaceWarning
 from devplace.files import PathLike, read_text
 
 Classes = PathLike | Sequence[str]
@@ -24,4 +26,6 @@ def read_class_names(classes: Classes | None) -> tuple[str, ...]:
         return as_names("classes", classes)
     if str(classes).lower() == "coco" and not Path(classes).is_file():
         return tuple(name.strip() for name in _COCO.split(","))
-    return tuple(line.strip() for line in read_text(classes).rstrip().splitlines())
+    if not (lines := read_text(classes).rstrip().splitlines()):
+        warnings.warn(f"{classes} names no class. Write one name on each line.", DevplaceWarning, stacklevel=2)
+    return tuple(line.strip() for line in lines)

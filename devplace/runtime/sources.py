@@ -178,12 +178,9 @@ class _Proto(ModelSource):
         return digest("proto", _message_digests(self._proto))
 
     def convert(self, conversion: Conversion) -> Converted:
-        import onnx_ir as ir
+        from devplace.graph.files import from_proto
 
-        try:
-            model = ir.from_proto(self._proto)
-        except ir.serde.SerdeError as error:
-            raise GraphError(f"{self.name} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+        model = from_proto(self._proto, self.name)
         if _external_files(model):
             raise UsageError(
                 f"{self.name} keeps its weights in other files. Give its path, or load them with onnx.load."

@@ -44,6 +44,8 @@ try:
     devplace.Executor(f"{folder}/copy.onnx", "cuda:2")
 except devplace.DevplaceError as error:
     report["missing"] = str(error)
+from devplace.runtime.ort.providers import identity
+report["identities"] = [identity(devplace.Device("cuda", index)) for index in (0, 1, 1)]
 print(json.dumps(report))
 """
 # A reshape is a copy, which the stand-ins do for real.
@@ -86,6 +88,11 @@ def test_tensors_stay_on_the_chosen_gpu(report, folder):
     assert report["kept"] == ["cuda:1", "cuda", [0, 1, 2, 3]]
     assert report["view"] == ["cuda", [2, 1], [8, 9], [0, 8, 9, 3]]
     assert {call.gpu for call in cuda_calls(folder / "log") if call.kind == "allocate"} == {1}
+
+
+def test_gpus_are_told_apart(report):
+    first, second, second_again = report["identities"]
+    assert first != second == second_again
 
 
 def test_a_wrapped_cuda_stream_carries_the_work(report, folder):

@@ -58,6 +58,9 @@ def test_a_list_of_names_of_the_wrong_length_is_pointed_out():
     model = remembering(parse(MEANS), ImageOptions())
     with pytest.warns(DevplaceWarning, match="`classes=` gives 4 names, but the output 'y' has 3 scores"):
         devplace.predict(model, "photos/red/1.png", classes=["background", "a", "b", "c"])
+    Path("names.txt").write_text("\n")
+    with pytest.warns(DevplaceWarning, match="names no class"):
+        devplace.predict(model, "photos/red/1.png", classes="names.txt")
 
 
 def test_strings_and_sequences_become_plain_arrays():
@@ -69,6 +72,28 @@ def test_strings_and_sequences_become_plain_arrays():
     saved = np.load("out.npz")
     assert saved["word"].tolist() == ["a", "a", "längeres"]
     np.testing.assert_array_equal(np.hstack([saved["parts.0"], saved["parts.1"]]), x)
+
+
+def test_a_classifier_that_ends_in_zip_map_runs():
+    nodes = [
+        helper.make_node("ArgMax", ["x"], ["label"], axis=1, keepdims=0),
+        helper.make_node("ZipMap", ["x"], ["scores"], domain="ai.onnx.ml", classlabels_strings=["cat", "dog"]),
+    ]
+    one_map = helper.make_map_type_proto(TensorProto.STRING, helper.make_tensor_type_proto(TensorProto.FLOAT, None))
+    outputs = [
+        helper.make_tensor_value_info("label", TensorProto.INT64, ["N"]),
+        helper.make_value_info("scores", helper.make_sequence_type_proto(one_map)),
+    ]
+    graph = helper.make_graph(nodes, "g", [helper.make_tensor_value_info("x", TensorProto.FLOAT, ["N", 2])], outputs)
+    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("ai.onnx.ml", 1)]
+    model, x = helper.make_model(graph, opset_imports=opsets, ir_version=8), np.float32([[1, 2], [4, 3]])
+    onnx.save(model, "model.onnx")
+    for _ in range(2):  # The second comes from the disk cache.
+        assert devplace.Executor(model, cache=False).run({"x": x})["scores"][1] == {"cat": 4, "dog": 3}
+    with pytest.warns(DevplaceWarning, match=r"a column for each of \['cat', 'dog'\]"):
+        arrays = devplace.predict("model.onnx", {"x": x}).arrays
+    assert (arrays["label"].tolist(), arrays["scores"].tolist()) == ([1, 0], x.tolist())
+    assert list(devplace.predict("model.onnx", {"x": x}, outputs=["label"]).arrays) == ["label"]
 
 
 def test_a_model_of_opset_6_runs():

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from devplace.devices import CPU, Device, FallbackList
 from devplace.graph import metadata
-from devplace.graph.files import save_onnx
+from devplace.graph.files import from_proto, save_onnx
 from devplace.graph.pins import pin_nodes, source_operator
 from devplace.graph.row_tracking import infer_shapes
 from devplace.runtime.ort.plan import ModelPlan, NodePlan
@@ -23,7 +23,7 @@ _IN_MEMORY_BYTES = 16 << 20
 
 def prepare(model: ir.Model | onnx.ModelProto, device: Device, fallback: Iterable[str]) -> tuple[ir.Model, ModelPlan]:
     """A copy of `model` that shares its weights, in which every node has a pin and a name of its own."""
-    model = model.clone() if isinstance(model, ir.Model) else ir.from_proto(model)
+    model = model.clone() if isinstance(model, ir.Model) else from_proto(model)
     if device != CPU and any(value.type is None for node in model.graph for value in node.outputs if value.name):
         infer_shapes(model)  # Kernels are chosen by element type.
     listed = FallbackList(fallback, device)
