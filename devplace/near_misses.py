@@ -5,8 +5,8 @@ from mmap import mmap
 
 DETECTRON_REMEDY = (
     "Detectron builds its net in Python, from the .yaml. To get it, run Detectron's `tools/convert_pkl_to_pb.py --cfg "
-    "CONFIG.yaml --out_dir DIR TEST.WEIGHTS FILE.pkl`, or Detectron2's `tools/deploy/export_model.py --format caffe2`, "
-    "and pass the folder that it writes."
+    "CONFIG.yaml --out_dir DIR TEST.WEIGHTS FILE.pkl`, or Detectron2's `tools/deploy/export_model.py --export-method "
+    "caffe2_tracing --format caffe2`, and pass the folder that it writes."
 )
 
 _HEAD_BYTES = 4096

@@ -26,10 +26,21 @@ _TWO_MODES = ("Dropout", "RoIPool", "SpatialBN", "SpatialBNRelu")
 
 
 def strip_training(model: Model, outputs: Sequence[str] = ()) -> Model:
-    """The deploy net: no gradients, optimizers, readers or losses, test mode on, and every blob under its own name.
+    """Turn a training net into the net to deploy: no gradients, optimizers, readers or losses, and test mode on.
 
-    What the readers wrote becomes inputs. By default the outputs are the predictions that the losses judged, and any
-    other result that needs no labels. A fused loss leaves its prediction: SoftmaxWithLoss becomes Softmax.
+    Every blob keeps its name, and what the readers wrote becomes inputs. A fused loss leaves its prediction:
+    SoftmaxWithLoss becomes Softmax.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        outputs: The blobs to keep. By default, the predictions that the losses judged, and any other result that needs
+            no labels.
+
+    Returns:
+        The deploy net, with the weights that it needs.
+
+    Raises:
+        NetError: No prediction is found, or an output belongs to the backward pass.
     """
     require_model(model)
     model, outputs = _without_readers(model), as_names("outputs", outputs)
@@ -44,7 +55,7 @@ def strip_training(model: Model, outputs: Sequence[str] = ()) -> Model:
     declared = find_outputs(model) if model.net.external_outputs else []
     chosen = list(outputs) or _deployed_outputs(editor, training, predictions, judges, declared)
     if not chosen:
-        raise NetError(f"cannot tell what {model.source or 'the net'} predicts. Name its outputs (--output BLOB).")
+        raise NetError(f"cannot tell what {model.source or 'the net'} predicts. Name its outputs with `outputs=`.")
     editor.cut(outputs=chosen)
     for node in editor:
         if node.type == "StopGradient" and node.inputs == node.outputs:

@@ -6,9 +6,9 @@ from itertools import count
 
 from devplace.arguments import require
 from devplace.editing.forms import form_fault, has_known_form, shared_pairs
-from devplace.editing.journal import Journal
+from devplace.editing.journal import UndoLog
 from devplace.editing.renaming import rename_blobs, swap
-from devplace.editing.sequence import Node, OpSequence, Value
+from devplace.editing.sequence import BlobValue, Node, OpSequence
 from devplace.errors import NetError, suggestion
 from devplace.net import Model, Net, Op
 from devplace.net.loads import hidden_weights
@@ -22,7 +22,7 @@ class Draft:
         if reason := hidden_weights(model.net, model.init):
             raise NetError(f"cannot edit {model.source or 'the net'}: {reason}")
         self.original = model
-        self.journal = Journal()
+        self.journal = UndoLog()
         self.ops = OpSequence(model.net.ops, self.journal)
         self.init = OpSequence(model.init.ops, self.journal)
         self.outputs = dict.fromkeys(model.net.external_outputs)
@@ -44,10 +44,10 @@ class Draft:
         values += map(self.ops.value, self.outputs)
         return list(dict.fromkeys(blob for blob, writer in values if writer is None and self.is_given(blob)))
 
-    def is_output(self, value: Value) -> bool:
+    def is_output(self, value: BlobValue) -> bool:
         return value.blob in self.outputs and self.ops.is_final(value)
 
-    def is_used(self, value: Value) -> bool:
+    def is_used(self, value: BlobValue) -> bool:
         return self.is_output(value) or self.ops.reader_count(value) > 0
 
     def is_given(self, blob: str) -> bool:
@@ -90,7 +90,7 @@ class Draft:
                 raise NetError(f"cannot add {node}: {fault}.")
             self._check_reads(node)
             for blob in set(node.outputs).difference(node.inputs, written):
-                if self.init.is_written(blob) and self.ops.reader_count(Value(blob, None)):
+                if self.init.is_written(blob) and self.ops.reader_count(BlobValue(blob, None)):
                     raise NetError(f"{node} would overwrite {blob!r}, which the next run needs. Write another blob.")
         return nodes
 

@@ -14,7 +14,7 @@ from devplace.devices import DeviceOption, current_device
 from devplace.editing import splicing
 from devplace.editing.reading import NetView
 from devplace.editing.renaming import rename_blobs, swap
-from devplace.editing.sequence import Node, Value, order_of
+from devplace.editing.sequence import BlobValue, Node, order_of
 from devplace.editing.spelling import misspellings
 from devplace.errors import DevplaceWarning, NetError
 from devplace.net import Net, Op
@@ -26,18 +26,40 @@ class Editor(NetView):
 
     After every verb the net is valid: each read has a write, an input or a weight behind it, each output exists, and
     each new operator has a form that Caffe2 accepts. A verb that cannot keep it so raises NetError and changes nothing.
-    `inputs`, as `to_onnx` takes them, is only needed for shapes that the net leaves open.
+    A new operator whose type or argument is misspelt gets a `DevplaceWarning`.
 
     A new operator or weight with no device option goes on the device of the `device_scope` around the call, or else
     on that of the operator that it is put beside or in place of.
+
+    Args:
+        model: The Caffe2 model to start from. It is not changed.
+        inputs: Shapes, or dtypes and shapes, by name. They are needed only for shapes that the net leaves open.
+
+    Raises:
+        NetError: The weights come from a Load of a whole database, so they are not known.
+        UsageError: `model` is not a `Model`.
     """
 
     def atomic(self) -> AbstractContextManager[None]:
-        """A block whose edits are all taken back if it raises."""
+        """A block whose edits are all taken back if it raises.
+
+        Returns:
+            The context manager. Such blocks can be nested.
+        """
         return self._draft.journal.atomic()
 
     def append(self, *ops: Op) -> list[Node]:
-        """Add operators at the end. One that works in place on an output changes that output."""
+        """Add operators at the end. One that works in place on an output changes that output.
+
+        Args:
+            *ops: The operators, in order.
+
+        Returns:
+            The handles of the new operators.
+
+        Raises:
+            NetError: The net would not stay valid. Nothing is changed then.
+        """
         draft = self._draft
         with self.atomic():
             nodes = draft.add(self._placed(ops, None), draft.ops.last)
@@ -50,8 +72,17 @@ class Editor(NetView):
     def insert_after(self, place: Node | str, *ops: Op, rewire: bool = True) -> list[Node]:
         """Add operators after one, or after the last write of a blob.
 
-        Whatever later read the first input of `ops`, the net's outputs included, then reads their last one's first
-        output. With `rewire=False` they are a side branch.
+        Args:
+            place: The operator, or the blob's name.
+            *ops: The operators, in order.
+            rewire: Whatever later read the first input of `ops`, the net's outputs included, then reads their last
+                one's first output. If false, they are a side branch.
+
+        Returns:
+            The handles of the new operators.
+
+        Raises:
+            NetError: The net would not stay valid. Nothing is changed then.
         """
         node = self.producer(place) if isinstance(place, str) else self._own(place)
         beside = node or next(iter(self.consumers(str(place))), None)
@@ -60,7 +91,20 @@ class Editor(NetView):
             return add(self._draft, self._placed(ops, beside), node)
 
     def insert_before(self, node: Node, *ops: Op, rewire: bool = True) -> list[Node]:
-        """Add operators before `node`. It alone then reads their last one's first output for their first input."""
+        """Add operators before one.
+
+        Args:
+            node: The operator that they go before.
+            *ops: The operators, in order.
+            rewire: `node` alone then reads their last one's first output in place of their first input. If false, they
+                are a side branch.
+
+        Returns:
+            The handles of the new operators.
+
+        Raises:
+            NetError: The net would not stay valid. Nothing is changed then.
+        """
         previous, placed = self._draft.ops.before(self._own(node)), self._placed(ops, node)
         with self.atomic():
             if rewire:
@@ -71,13 +115,30 @@ class Editor(NetView):
         """Take operators out. What read the first output of each, the net's outputs included, gets its first input.
 
         Where a reused name or an in-place reader keeps the two blobs from being merged, a Copy stays behind.
+
+        Args:
+            *nodes: The operators, in any order.
+
+        Raises:
+            NetError: The net would not stay valid. Nothing is changed then.
         """
         with self.atomic():
             for node in sorted(set(map(self._own, nodes)), key=order_of, reverse=True):
                 splicing.remove(self._draft, node)
 
     def replace(self, old: Node | Iterable[Node], *ops: Op) -> list[Node]:
-        """Put `ops` in place of one operator or several. They must write each blob that the rest of the net needs."""
+        """Put new operators in place of one or several.
+
+        Args:
+            old: The operator or operators that go.
+            *ops: The new ones. They must write each blob that the rest of the net needs.
+
+        Returns:
+            The handles of the new operators.
+
+        Raises:
+            NetError: The net would not stay valid. Nothing is changed then.
+        """
         nodes = [self._own(node) for node in ([old] if isinstance(old, Node) else old)]
         if not nodes:
             raise NetError("there is no operator to replace. Give at least one.")
@@ -85,7 +146,15 @@ class Editor(NetView):
             return splicing.substitute(self._draft, nodes, self._placed(ops, nodes[0]))
 
     def set_args(self, node: Node, /, **args: object) -> None:
-        """Set arguments; None drops one. To change a nested net, `replace` the operator."""
+        """Set or drop an operator's arguments. To change a nested net, `replace` the operator.
+
+        Args:
+            node: The operator.
+            **args: The new values by name. None drops an argument.
+
+        Raises:
+            NetError: The net would not stay valid. Nothing is changed then.
+        """
         op = self._own(node).op.with_args(**args)
         if op.nested_nets != node.op.nested_nets:
             raise NetError(f"the nets in {node} decide what it reads and writes. Use `replace` to change them.")
@@ -97,6 +166,13 @@ class Editor(NetView):
         """Rename a blob everywhere: in the net, its nested nets, the init net and the declarations.
 
         A random fill draws its values from its blob's name, so it then draws others.
+
+        Args:
+            old: The blob's present name.
+            new: A name that the model does not use.
+
+        Raises:
+            NetError: There is no blob `old`, or `new` is taken.
         """
         self._draft.require_blob(old)
         if new != old:
@@ -107,24 +183,62 @@ class Editor(NetView):
                 self._given_inputs[new] = self._given_inputs[old]
 
     def add_input(self, name: str, dtype: DTypeLike = "float32", shape: Sequence[Dim] | None = None) -> None:
-        """A new blob that the caller will feed. Strings in `shape` name free sizes."""
+        """Add a blob that the caller will feed.
+
+        Args:
+            name: A name that the model does not use.
+            dtype: Its element type. It is recorded only together with a shape.
+            shape: Its sizes, of which strings name dynamic ones.
+
+        Raises:
+            NetError: The name is taken.
+        """
         self._draft.require_new(name)
         with self.atomic():
             self._draft.make_input(name, None if shape is None else TensorSpec(np.dtype(dtype), tuple(shape)))
 
     def add_weight(self, name: str, value: ArrayLike | Op, *, beside: Node | None = None) -> None:
-        """A new weight, from an array or one of `initializers`. It is left out of the model while nothing reads it."""
+        """Add a weight. It is left out of the model while nothing reads it.
+
+        Args:
+            name: A name that the model does not use.
+            value: An array, or a fill from `initializers`. Python's floats become float32.
+            beside: The operator on whose device it is filled.
+
+        Raises:
+            NetError: The name is taken, or Caffe2 cannot store the value.
+        """
         with self.atomic():
             self._weights.add(name, value, self._device(beside and self._own(beside), for_init=True))
 
     def set_weight(self, name: str, value: ArrayLike | Op, *, resize: bool = False) -> None:
-        """New values for a weight, converted to its type; or for an input, which becomes a weight."""
+        """Give a weight new values, together with its copies on other devices; or turn an input into a weight.
+
+        Args:
+            name: The weight or the input.
+            value: An array, which is converted to the weight's type, or a fill from `initializers`.
+            resize: Allow another shape.
+
+        Raises:
+            NetError: There is no such blob, or the value does not fit it.
+        """
         with self.atomic():
             self._weights.set(name, value, resize=resize)
 
     def unshare(self, weight: str, node: Node) -> str:
-        """Give `node` its own copy of a weight, if anything else uses it. Returns the name that `node` then reads."""
-        draft, value = self._draft, Value(weight, None)
+        """Give an operator its own copy of a weight, if anything else uses that.
+
+        Args:
+            weight: One of the operator's inputs.
+            node: The operator.
+
+        Returns:
+            The name that `node` reads from now on.
+
+        Raises:
+            NetError: `weight` is not a constant weight that `node` reads.
+        """
+        draft, value = self._draft, BlobValue(weight, None)
         if not self.is_constant(weight) or weight not in self._own(node).inputs:
             raise NetError(f"{weight!r} is not a constant weight of {node}. Name one of its inputs that is.")
         if draft.ops.reader_count(value) == 1 and not draft.is_output(value) and not self._weights.twins(weight):
@@ -136,7 +250,14 @@ class Editor(NetView):
         return name
 
     def set_outputs(self, *blobs: str) -> None:
-        """Declare the outputs. Each stands for its blob's last value."""
+        """Declare the outputs.
+
+        Args:
+            *blobs: Their names. Each stands for its blob's last value.
+
+        Raises:
+            NetError: There is no such blob.
+        """
         with self.atomic():
             self._draft.set_outputs(as_names("the outputs", blobs))
 
@@ -145,10 +266,16 @@ class Editor(NetView):
         self.cut()
 
     def cut(self, inputs: Sequence[str] = (), outputs: Sequence[str] = ()) -> None:
-        """Keep what computes `outputs` (by default the net's), with the blobs in `inputs` fed by the caller.
+        """Keep only what lies between these blobs. Inputs of the old net stay if they are still needed.
 
-        A blob in `inputs` that is written several times stands for the last value that the outputs depend on. Inputs
-        of the old net stay if they are still needed.
+        Args:
+            inputs: The blobs that the caller feeds from now on. One that is written several times stands for the last
+                value on which the outputs depend.
+            outputs: The new outputs. By default, the net's own.
+
+        Raises:
+            NetError: There is no such blob, or the outputs do not depend on an input, or also on an earlier value of
+                it.
         """
         draft = self._draft
         with self.atomic():
@@ -167,7 +294,7 @@ class Editor(NetView):
                 draft.make_input(blob, spec)
             draft.drop_unused()
 
-    def _cut_points(self, blobs: Sequence[str], needed: set[Node]) -> list[Value]:
+    def _cut_points(self, blobs: Sequence[str], needed: set[Node]) -> list[BlobValue]:
         draft = self._draft
         for blob in blobs:
             draft.require_blob(blob)
@@ -178,7 +305,7 @@ class Editor(NetView):
                 raise NetError(f"the outputs do not depend on {blob!r}, so it cannot be their input. Check the order.")
         return [last[blob] for blob in dict.fromkeys(blobs)]
 
-    def _spec_of(self, value: Value) -> TensorSpec | None:
+    def _spec_of(self, value: BlobValue) -> TensorSpec | None:
         dtype, shape = self._given_inputs.get(value.blob, (None, None))
         shape = None if shape is None else tuple(shape)
         if dtype is not None:
@@ -190,7 +317,7 @@ class Editor(NetView):
             return TensorSpec(spec.dtype if spec else np.dtype(np.float32), shape)
         return spec if spec is not None and spec.shape is not None else None
 
-    def _refuse_mixed_values(self, fed: Sequence[Value], kept: set[Node]) -> None:
+    def _refuse_mixed_values(self, fed: Sequence[BlobValue], kept: set[Node]) -> None:
         """A fed blob has one value when the net starts, so nothing that stays may use or make an earlier one."""
         ops = self._draft.ops
         for blob, writer in fed:

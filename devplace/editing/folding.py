@@ -42,6 +42,12 @@ def fold_batch_norm(model: Model) -> Model:
 
     A Mul or Add by one constant for each channel goes too, before the norm or after it. The convolution takes the
     name of the last blob that it absorbs. Outputs and blobs with several readers keep their values.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+
+    Returns:
+        A model with the same outputs. A norm in training mode stays, with a warning.
     """
     editor = Editor(model)
     for conv in editor:
@@ -50,7 +56,7 @@ def fold_batch_norm(model: Model) -> Model:
     if training := [node for node in editor.find("SpatialBN") if not node.args.get("is_test")]:
         warnings.warn(
             f"{len(training)} SpatialBN operators are in training mode, and were not folded; {training[0]} is the "
-            "first. Strip the training parts first (--strip-training), which turns test mode on.",
+            "first. Use `strip_training=True`, which turns test mode on.",
             DevplaceWarning,
             stacklevel=2,
         )

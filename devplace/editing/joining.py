@@ -12,10 +12,19 @@ from devplace.net.versions import Dataflow
 
 
 def join(parts: Mapping[str, Model], connect: Mapping[str, str] | None = None) -> Model:
-    """One model that runs `parts` in order, with `scope/` before the names of each. The scope "" leaves them alone.
+    """Make one model that runs several in order.
 
-    `connect` maps inputs to the blobs that feed them, by their new names: `{"head/data": "trunk/pool5"}`. Mapping one
-    input to another shares it. The outputs are those of all the parts, less the ones that now feed an input.
+    Args:
+        parts: Caffe2 models by scope. Each one's names get `scope/` before them, and the scope `""` leaves them alone.
+        connect: The blob that feeds each input, by their new names: `{"head/data": "trunk/pool5"}`. Mapping one input
+            to another shares it.
+
+    Returns:
+        A model with the outputs of all the parts, less the ones that now feed an input.
+
+    Raises:
+        NetError: Two parts use one name, or a connection names no input or no earlier blob.
+        UsageError: There are no parts.
     """
     if not (isinstance(parts, Mapping) and parts):
         raise UsageError("there is nothing to join. Give the models by scope, such as {'a': first, 'b': second}.")

@@ -8,7 +8,7 @@ K = TypeVar("K")
 V = TypeVar("V")
 
 
-class Journal:
+class UndoLog:
     def __init__(self) -> None:
         self.changes = 0
         """How many changes stand."""

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 from devplace.arguments import as_input_specs
 from devplace.editing.draft import Draft
-from devplace.editing.sequence import Node, Value
+from devplace.editing.sequence import BlobValue, Node
 from devplace.editing.weights import Weights
 from devplace.errors import NetError
 from devplace.net import Model
@@ -24,7 +24,11 @@ class NetView:
         self._shapes: tuple[int, Mapping[Version, TensorSpec]] = (-1, {})
 
     def model(self) -> Model:
-        """The net as it stands, with the init net and the declarations that it needs. Editing can go on."""
+        """The net as it stands, with the init net and the declarations that it needs. Editing can go on.
+
+        Returns:
+            A new model, or the one that the editor started from if nothing was changed.
+        """
         return self._draft.model()
 
     def __iter__(self) -> Iterator[Node]:
@@ -45,7 +49,17 @@ class NetView:
         return node
 
     def find(self, type: str = "*", *, name: str = "*", reads: str = "*", writes: str = "*") -> list[Node]:
-        """The operators that match every glob given, in order."""
+        """Find the operators that match every glob given.
+
+        Args:
+            type: A glob for the operator's type.
+            name: A glob for its own name, which most operators lack.
+            reads: A glob for any of its inputs.
+            writes: A glob for any of its outputs.
+
+        Returns:
+            The matches, in order.
+        """
         return [
             node
             for node in self._draft.ops
@@ -56,7 +70,15 @@ class NetView:
         ]
 
     def chains(self, first: str, *more: str) -> list[list[Node]]:
-        """The runs of operators of these types (globs) in which each feeds only the next. They do not overlap."""
+        """Find the runs of operators in which each feeds only the next.
+
+        Args:
+            first: A glob for the type of a run's first operator.
+            *more: Globs for the types of those that follow.
+
+        Returns:
+            The runs, in order. They do not overlap.
+        """
         found: list[list[Node]] = []
         claimed: set[Node] = set()
         for start in self.find(first):
@@ -73,17 +95,49 @@ class NetView:
         return found
 
     def producer(self, blob: str, at: Node | None = None) -> Node | None:
-        """The operator that wrote what `blob` holds just before `at`, or at the end. None for an input or a weight."""
+        """Find the operator that wrote what a blob holds.
+
+        Args:
+            blob: The blob's name.
+            at: The operator just before which the blob is looked at. By default, the end of the net.
+
+        Returns:
+            The operator, or None for an input or a weight.
+
+        Raises:
+            NetError: There is no such blob, or `at` is not in this net.
+        """
         self._require(blob, at)
         return self._draft.ops.value(blob, at).writer
 
     def consumers(self, blob: str, at: Node | None = None) -> list[Node]:
-        """The operators that read what `blob` holds just before `at`, or at the end."""
+        """Find the operators that read what a blob holds.
+
+        Args:
+            blob: The blob's name.
+            at: The operator just before which the blob is looked at. By default, the end of the net.
+
+        Returns:
+            Those that read this value before anything overwrites it, in order.
+
+        Raises:
+            NetError: There is no such blob, or `at` is not in this net.
+        """
         self._require(blob, at)
         return self._draft.ops.readers(self._draft.ops.value(blob, at))
 
     def only_consumer(self, node: Node) -> Node | None:
-        """The one operator that reads the first output of `node`, if none of its results goes anywhere else."""
+        """Find the one operator that an operator feeds.
+
+        Args:
+            node: The operator.
+
+        Returns:
+            The only reader of its first output. None if there is none, or if any result goes anywhere else.
+
+        Raises:
+            NetError: `node` is not in this net.
+        """
         draft = self._draft
         results = draft.ops.written_by(self._own(node))
         if not results or draft.ops.reader_count(results[0]) != 1 or draft.is_output(results[0]):
@@ -91,7 +145,17 @@ class NetView:
         return None if any(map(draft.is_used, results[1:])) else draft.ops.readers(results[0])[0]
 
     def ancestors(self, blob: str) -> list[Node]:
-        """The operators on which the last value of `blob` depends, in order."""
+        """Find the operators on which a blob's last value depends.
+
+        Args:
+            blob: The blob's name.
+
+        Returns:
+            Those operators in order, its own writer included.
+
+        Raises:
+            NetError: There is no such blob.
+        """
         found = self._draft.ops.ancestors([self.producer(blob)])
         return [node for node in self._draft.ops if node in found]
 
@@ -117,13 +181,30 @@ class NetView:
         return self._weights
 
     def is_constant(self, blob: str) -> bool:
-        """Whether `blob` is a weight that no operator overwrites, and that is not declared as an input."""
+        """Tell whether a blob keeps the value that the init net gives it.
+
+        Args:
+            blob: The blob's name.
+
+        Returns:
+            True for a weight that no operator overwrites, and that is not declared as an input.
+        """
         return blob in self._weights and not self._draft.ops.is_written(blob) and not self._is_fed(blob)
 
     def spec(self, blob: str, at: Node | None = None) -> TensorSpec | None:
-        """The type and shape of what `blob` holds just before `at`, or at the end; None if they cannot be inferred.
+        """Infer the type and shape of what a blob holds.
 
         But for a weight, the first call after an edit infers the shapes of the whole net.
+
+        Args:
+            blob: The blob's name.
+            at: The operator just before which the blob is looked at. By default, the end of the net.
+
+        Returns:
+            The type and shape, or None if they cannot be inferred.
+
+        Raises:
+            NetError: There is no such blob, or `at` is not in this net.
         """
         self._require(blob, at)
         version = Version(blob, self._draft.ops.writes_before(blob, at))
@@ -139,7 +220,14 @@ class NetView:
         return self._shapes[1].get(version)
 
     def fresh_name(self, stem: str) -> str:
-        """`stem`, with a number added if a blob has that name."""
+        """Find a name that no blob has.
+
+        Args:
+            stem: The name that is wanted.
+
+        Returns:
+            `stem`, with a number added if it is taken.
+        """
         return self._draft.fresh_name(stem)
 
     def _is_fed(self, blob: str) -> bool:
@@ -147,7 +235,7 @@ class NetView:
 
     def _may_be_stub(self, blob: str) -> bool:
         """Init nets often fill the data input with a dummy. Data comes first among an operator's inputs."""
-        readers = self._draft.ops.readers(Value(blob, None))
+        readers = self._draft.ops.readers(BlobValue(blob, None))
         return self._is_fed(blob) or any(reader.inputs[:1] == (blob,) for reader in readers)
 
     def _loose_ends(self, node: Node) -> list[str]:

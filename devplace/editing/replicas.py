@@ -16,10 +16,21 @@ _SCOPE = re.compile(r"_?(?:gpu|cpu|ideep)_([0-9]{1,9})/")
 
 
 def take_replica(model: Model, index: int = 0, *, keep_scope: bool = False) -> Model:
-    """The operators and weights of one replica, with its scope taken off their names unless `keep_scope`.
+    """Take the operators and weights of one replica out of a data-parallel net.
 
     Weights that only another replica has, as in Caffe2's checkpoints, are taken from it. In a training net the
     operators that exchange gradients go, so the replica learns from its own batch alone.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        index: The N of its scope, such as `gpu_N/`.
+        keep_scope: Leave the scope in the names.
+
+    Returns:
+        That replica, on the device that it had.
+
+    Raises:
+        NetError: There is no such replica, or it reads another's results.
     """
     require_model(model)
     scopes = {_replica(blob): _scope(blob) for op in model.net.ops for blob in op.outputs if blob[:1] != "_"}
@@ -58,7 +69,7 @@ def _own_ops(model: Model, index: int) -> tuple[Op, ...]:
             elif source not in training.backward or not _has_own_value(flow, own, version):
                 raise NetError(
                     f"replica {index} cannot stand alone: {op} reads {version.blob!r} from {ops[source]}, which "
-                    "involves another replica. Strip the training parts first (--strip-training)."
+                    "involves another replica. Strip the training parts first, with `strip_training=True`."
                 )
     return tuple(op for op, is_own in zip(ops, own, strict=True) if is_own)
 

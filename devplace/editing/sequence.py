@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from devplace.editing.journal import Journal
+from devplace.editing.journal import UndoLog
 from devplace.editing.renaming import mentioned_blobs
 from devplace.errors import NetError
 from devplace.net.ops import Op
@@ -40,27 +40,51 @@ class Node:
 
     @property
     def type(self) -> str:
+        """The operator's type, such as `Conv`."""
         return self._op.type
 
     @property
     def inputs(self) -> tuple[str, ...]:
+        """The names of the blobs that it reads."""
         return self._op.inputs
 
     @property
     def outputs(self) -> tuple[str, ...]:
+        """The names of the blobs that it writes."""
         return self._op.outputs
 
     @property
     def args(self) -> Mapping[str, Any]:
+        """Its arguments as Python values, by name."""
         return self._op.args
 
     def producer(self, input: int = 0) -> Node | None:
-        """The operator that wrote what this one reads at that position; None for an input or a weight."""
+        """Find the operator that wrote one of this one's inputs.
+
+        Args:
+            input: The input's position.
+
+        Returns:
+            The operator, or None for an input of the net or a weight.
+
+        Raises:
+            NetError: The operator has been removed.
+        """
         return self._owner().value(self.inputs[input], self).writer
 
     def consumers(self, output: int = 0) -> list[Node]:
-        """The operators that read what this one writes at that position, before anything overwrites it."""
-        return self._owner().readers(Value(self.outputs[output], self))
+        """Find the operators that read one of this one's outputs.
+
+        Args:
+            output: The output's position.
+
+        Returns:
+            Those that read it before anything overwrites it, in order.
+
+        Raises:
+            NetError: The operator has been removed.
+        """
+        return self._owner().readers(BlobValue(self.outputs[output], self))
 
     def __str__(self) -> str:
         return str(self._op)
@@ -74,7 +98,7 @@ class Node:
         return self._sequence
 
 
-class Value(NamedTuple):
+class BlobValue(NamedTuple):
     """What a blob holds from one write to the next. Without a writer, what it held before the net ran."""
 
     blob: str
@@ -82,7 +106,7 @@ class Value(NamedTuple):
 
 
 class OpSequence:
-    def __init__(self, ops: Iterable[Op], journal: Journal) -> None:
+    def __init__(self, ops: Iterable[Op], journal: UndoLog) -> None:
         self._journal = journal
         self._ends = Node(Op(""))  # The list is a ring through this node, whose order is 0.
         self._length = 0
@@ -111,31 +135,31 @@ class OpSequence:
     def before(self, node: Node) -> Node | None:
         return None if node._previous is self._ends else node._previous
 
-    def value(self, blob: str, at: Node | None = None) -> Value:
+    def value(self, blob: str, at: Node | None = None) -> BlobValue:
         """What `blob` holds just before `at` runs, or at the end."""
         count = self.writes_before(blob, at)
-        return Value(blob, self._writers[blob][count - 1] if count else None)
+        return BlobValue(blob, self._writers[blob][count - 1] if count else None)
 
     def writes_before(self, blob: str, at: Node | None = None) -> int:
         writers = self._writers.get(blob, [])
         return len(writers) if at is None else bisect_left(writers, at._order, key=order_of)
 
-    def read_by(self, node: Node) -> list[Value]:
+    def read_by(self, node: Node) -> list[BlobValue]:
         """What the operator reads, and what lives on through it if a branch or a loop body does not run."""
         return [self.value(blob, node) for blob in _used(node)]
 
-    def written_by(self, node: Node) -> list[Value]:
-        return [Value(blob, node) for blob in dict.fromkeys(node._effects.writes)]
+    def written_by(self, node: Node) -> list[BlobValue]:
+        return [BlobValue(blob, node) for blob in dict.fromkeys(node._effects.writes)]
 
-    def readers(self, value: Value) -> list[Node]:
+    def readers(self, value: BlobValue) -> list[Node]:
         start, stop = self._reader_span(value)
         return self._readers.get(value.blob, [])[start:stop]
 
-    def reader_count(self, value: Value) -> int:
+    def reader_count(self, value: BlobValue) -> int:
         start, stop = self._reader_span(value)
         return stop - start
 
-    def is_final(self, value: Value) -> bool:
+    def is_final(self, value: BlobValue) -> bool:
         return self.value(value.blob) == value
 
     def is_written(self, blob: str) -> bool:
@@ -152,7 +176,7 @@ class OpSequence:
     def is_mentioned(self, blob: str) -> bool:
         return bool(self._mentions.get(blob))
 
-    def ancestors(self, nodes: Iterable[Node | None], stop: frozenset[Value] = frozenset()) -> set[Node]:
+    def ancestors(self, nodes: Iterable[Node | None], stop: frozenset[BlobValue] = frozenset()) -> set[Node]:
         """These operators, and all on which they depend other than through the values in `stop`."""
         found: set[Node] = set()
         pending = list(nodes)
@@ -186,7 +210,7 @@ class OpSequence:
         self._journal.record(lambda: self._unlink(node))
         return node
 
-    def _reader_span(self, value: Value) -> tuple[int, int]:
+    def _reader_span(self, value: BlobValue) -> tuple[int, int]:
         readers, writers = self._readers.get(value.blob, []), self._writers.get(value.blob, [])
         since = value.writer._order if value.writer else 0
         following = bisect_right(writers, since, key=order_of)

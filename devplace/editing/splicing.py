@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from devplace.editing.draft import Draft
 from devplace.editing.renaming import holds_nets, rename_blobs, swap
-from devplace.editing.sequence import Node, Value, order_of
+from devplace.editing.sequence import BlobValue, Node, order_of
 from devplace.errors import NetError
 from devplace.net import Op
 
@@ -24,7 +24,7 @@ def splice(draft: Draft, ops: Sequence[Op], after: Node | None, only: Node | Non
     nodes = draft.add(ops[:1], after)
     source = draft.ops.value(ops[0].inputs[0], nodes[0])
     # An operator that works in place has already taken over the later readers.
-    passing = Value(source.blob, nodes[0]) if source.blob in ops[0].outputs else source
+    passing = BlobValue(source.blob, nodes[0]) if source.blob in ops[0].outputs else source
     readers = [node for node in draft.ops.readers(passing) if order_of(node) > order_of(nodes[0])]
     is_output = draft.is_output(passing)
     if only is not None:
@@ -32,7 +32,7 @@ def splice(draft: Draft, ops: Sequence[Op], after: Node | None, only: Node | Non
             raise NetError(f"{only} does not read {source.blob!r}, so {ops[0]} cannot go between them.")
         readers, is_output = [only], False
     nodes += draft.add(ops[1:], nodes[0])
-    result = Value(ops[-1].outputs[0], nodes[-1])
+    result = BlobValue(ops[-1].outputs[0], nodes[-1])
     _refuse_clobbering(draft, nodes, {(reader, source.blob) for reader in _with_end(readers, is_output)})
     _reroute(draft, readers, is_output, source.blob, result)
     return nodes
@@ -78,7 +78,7 @@ def substitute(draft: Draft, old: Sequence[Node], ops: Sequence[Op]) -> list[Nod
 def _refuse_tangles(draft: Draft, old: list[Node]) -> None:
     """The operators must mean the same when they stand side by side: one value for a name going in, and one out."""
     leaving = set(old)
-    held: dict[str, Value] = {}
+    held: dict[str, BlobValue] = {}
     written = [value for node in old for value in draft.ops.written_by(node)]
     tangled: list[str] = []
     for node in old:
@@ -123,7 +123,7 @@ def _substitute_at(draft: Draft, old: list[Node], ops: Sequence[Op], place: Node
     return nodes
 
 
-def _reroute(draft: Draft, readers: Sequence[Node], is_output: bool, old: str, new: Value) -> None:
+def _reroute(draft: Draft, readers: Sequence[Node], is_output: bool, old: str, new: BlobValue) -> None:
     """Make these readers of the blob `old`, and the net's outputs if `is_output`, take `new` instead."""
     if old != new.blob:
         for reader in readers:
@@ -140,7 +140,7 @@ def _reroute(draft: Draft, readers: Sequence[Node], is_output: bool, old: str, n
 def _reading(draft: Draft, reader: Node, old: str, new: str) -> Op:
     if not holds_nets(reader.op):
         return replace(reader.op, inputs=tuple(map(swap(old, new), reader.inputs)))
-    if Value(old, reader) in draft.ops.written_by(reader) or reader in draft.ops.mentions(new):
+    if BlobValue(old, reader) in draft.ops.written_by(reader) or reader in draft.ops.mentions(new):
         raise NetError(f"the nets in {reader} cannot read {new!r} for {old!r}. Insert an operator that works in place.")
     return rename_blobs(reader.op, swap(old, new))
 

@@ -95,7 +95,7 @@ class Weights(Mapping[str, Array]):
             old = self.spec(name)
             new = fill_spec(_named(name, value)) if isinstance(value, Op) else TensorSpec.of(np.asarray(value))
             if not _fits(new, old, resize):
-                remedy = "Give values of its kind." if resize else "Give values that fit, or pass resize=True."
+                remedy = "Give values of its kind." if resize else "Give values that fit, or pass `resize=True`."
                 raise NetError(f"the weight {name!r} is {old}, and cannot become {new}. {remedy}")
             ops = self._refill(name, value, old)
         self._append(ops, writer.op.device_option if writer else None)

@@ -66,7 +66,17 @@ class Model:
         return _Weights(self)
 
     def filled(self, position: int) -> Array:
-        """The array that the fill at this position of `init.ops` makes."""
+        """Evaluate one fill of the init net.
+
+        Args:
+            position: The fill's index in `init.ops`.
+
+        Returns:
+            The read-only array that it makes.
+
+        Raises:
+            NetError: That operator is no fill without inputs, or is malformed.
+        """
         op = self.init.ops[position]
         if not (fills.is_random(op) and fills.is_fill(op)):
             return fills.evaluate_fill(op)
@@ -110,7 +120,16 @@ class Model:
         return replace(self, init=replace(self.init, ops=tuple(op for group in new_ops for op in group)))
 
     def save(self, folder: PathLike, text: bool = False) -> None:
-        """Write predict_net.pb and init_net.pb (.pbtxt with `text`), and value_info.json if there is any."""
+        """Write predict_net.pb and init_net.pb, and value_info.json if there is any. All appear, or none.
+
+        Args:
+            folder: Where to write. It is made if it is missing.
+            text: Write .pbtxt files in place of .pb.
+
+        Raises:
+            FileError: The folder cannot be written, text would lose fields, or an older file there would be loaded
+                instead.
+        """
         save_folder(as_path("folder", folder), self.net, self.init, self.value_info, text)
 
     def to_netdefs(self, message_class: Any = NetDef) -> tuple[Message, Message]:

@@ -18,7 +18,20 @@ from devplace.tensors import Array
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Argument:
-    """A named value. The fields are Caffe2's, and one of them is normally set. The arrays may be views of a file."""
+    """A named value. The fields are Caffe2's, and one of them is normally set. The arrays may be views of a file.
+
+    Attributes:
+        name: What the operator calls it.
+        f: A float.
+        i: An integer.
+        s: A string, as bytes.
+        floats: A float32 array.
+        ints: An int64 array.
+        strings: Several strings, as bytes.
+        n: A nested net.
+        nets: Several nested nets.
+        other_fields: The protobuf fields that devplace does not model, kept so that saving loses nothing.
+    """
 
     name: str
     f: float | None = None
@@ -33,7 +46,18 @@ class Argument:
 
     @classmethod
     def of(cls, name: str, value: object) -> Argument:
-        """Store a number, a string, a net, or a sequence or array of one of these, in the field that fits."""
+        """Store a value in the field that fits it.
+
+        Args:
+            name: The argument's name.
+            value: A number, a string, a net, or a sequence or array of one of these.
+
+        Returns:
+            The argument.
+
+        Raises:
+            NetError: No field can hold the value.
+        """
         if isinstance(value, int | float | np.number | np.bool_) and (single := _numbers([value])) is not None:
             return cls(name, f=single.item()) if single.dtype.kind == "f" else cls(name, i=single.item())
         if isinstance(value, str | bytes):
@@ -83,7 +107,20 @@ class Argument:
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    """One operator. Without a device option it takes its net's."""
+    """One operator. `Op.make` is the short way to write one.
+
+    Attributes:
+        type: Such as `Conv`.
+        inputs: The blobs that it reads.
+        outputs: The blobs that it writes.
+        arguments: Its settings. `args` gives them as Python values.
+        name: Its own name, which is mostly empty.
+        engine: The implementation that Caffe2 should prefer.
+        device_option: Where it runs. Without one it takes its net's.
+        control_inputs: Blobs that must be written before it runs.
+        is_gradient_op: Whether it belongs to a backward pass.
+        other_fields: The protobuf fields that devplace does not model, kept so that saving loses nothing.
+    """
 
     type: str
     inputs: tuple[str, ...] = ()
@@ -98,7 +135,20 @@ class Op:
 
     @classmethod
     def make(cls, type: str, inputs: str | Sequence[str], outputs: str | Sequence[str], /, **args: object) -> Op:
-        """For example `Op.make("Conv", ["x", "w"], "y", kernel=3)`."""
+        """Make an operator, as in `Op.make("Conv", ["x", "w"], "y", kernel=3)`.
+
+        Args:
+            type: Caffe2's type.
+            inputs: One blob's name, or several.
+            outputs: One blob's name, or several.
+            **args: Its arguments: numbers, strings, nets or lists of them.
+
+        Returns:
+            The operator.
+
+        Raises:
+            NetError: An argument cannot be stored.
+        """
         return cls(type, _names(inputs), _names(outputs), tuple(Argument.of(*item) for item in args.items()))
 
     @property
@@ -107,10 +157,28 @@ class Op:
         return _ArgumentValues({argument.name: argument for argument in self.arguments})
 
     def argument(self, name: str) -> Argument | None:
+        """Look up an argument as it is stored.
+
+        Args:
+            name: The argument's name.
+
+        Returns:
+            The last of that name, or None.
+        """
         return next((argument for argument in reversed(self.arguments) if argument.name == name), None)
 
     def with_args(self, **args: object) -> Op:
-        """A copy with these arguments set; None drops one."""
+        """Set or drop arguments.
+
+        Args:
+            **args: The new values by name. None drops an argument.
+
+        Returns:
+            A changed copy.
+
+        Raises:
+            NetError: A value cannot be stored.
+        """
         changed = {name: Argument.of(name, value) for name, value in args.items() if value is not None}
         kept = [changed.get(old.name, old) for old in self.arguments if old.name in changed or old.name not in args]
         added = [new for name, new in changed.items() if self.argument(name) is None]
@@ -118,10 +186,18 @@ class Op:
 
     @property
     def nested_nets(self) -> tuple[Net, ...]:
+        """The nets that its arguments hold, such as the branches of an If."""
         return tuple(net for argument in self.arguments for net in (argument.n, *argument.nets) if net is not None)
 
     def map_nets(self, change: Callable[[Net], Net]) -> Op:
-        """A copy in which each directly nested net is replaced by `change(net)`."""
+        """Change each directly nested net.
+
+        Args:
+            change: Gives the new net for an old one.
+
+        Returns:
+            A changed copy.
+        """
         if not self.nested_nets:
             return self
         arguments = (
@@ -139,7 +215,17 @@ class Op:
 
 @dataclass(frozen=True, slots=True)
 class Net:
-    """Operators that run in order, over blobs that they find by name."""
+    """Operators that run in order, over blobs that they find by name.
+
+    Attributes:
+        ops: The operators.
+        name: The net's name.
+        external_inputs: The blobs that it declares it reads, weights included.
+        external_outputs: The blobs that it declares as its results.
+        device_option: The device of the operators that have none.
+        arguments: The net's own settings.
+        other_fields: The protobuf fields that devplace does not model, kept so that saving loses nothing.
+    """
 
     ops: tuple[Op, ...] = ()
     name: str = ""
@@ -150,7 +236,11 @@ class Net:
     other_fields: bytes = field(default=b"", repr=False)
 
     def walk(self) -> Iterator[Op]:
-        """Every operator, those of nested nets after the one that holds them."""
+        """Go through all the operators.
+
+        Yields:
+            Each operator, and after it those of its nested nets.
+        """
         for op in self.ops:
             yield op
             for net in op.nested_nets:

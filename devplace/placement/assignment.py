@@ -23,7 +23,18 @@ _CONTROL_FLOW = "control flow is decided on the host"
 
 
 def assign_devices(model: Model, request: Request) -> Model:
-    """Put every operator on the requested device, whether or not it can run there. Copies keep their devices."""
+    """Put every operator on the requested device, whether or not it can run there. Copies keep their devices.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        The model with an option on each operator, and no copies added.
+
+    Raises:
+        DeviceError: Caffe2 has no such kind of device.
+    """
     kernels_of(request.device.kind)
     return map_model_ops(
         with_explicit_options(model), lambda op: op if op.type in COPY_OPS else on_device(op, request.device)
@@ -31,7 +42,15 @@ def assign_devices(model: Model, request: Request) -> Model:
 
 
 def fall_back(model: Model, request: Request) -> Model:
-    """Move to the CPU each operator that the fallback list names or that its device cannot run, and note why."""
+    """Move to the CPU each operator that the fallback list names or that its device cannot run, and note why.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        The model with those operators on the CPU, and no copies added.
+    """
     model = with_explicit_options(model)
     inputs = host_inputs(model, request)
     walker = _Fallback(model, request, host_outputs(model, inputs))
@@ -49,7 +68,15 @@ def fall_back(model: Model, request: Request) -> Model:
 
 
 def place_fills(model: Model, request: Request) -> Model:
-    """Fill each weight on the device that reads it first. Inputs, outputs and unread blobs are filled on the host."""
+    """Fill each weight on the device that reads it first. Inputs, outputs and unread blobs are filled on the host.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        The model with its init net's fills moved.
+    """
     model = with_explicit_options(model)
     on_host = host_inputs(model, request) | set(model.net.external_outputs) | fixed_names(model.init, model.net)
     wanted = {blob: access.device for blob, access in first_accesses(model.net).items() if blob not in on_host}

@@ -39,7 +39,15 @@ class _Box(NamedTuple):
 
 
 def draw(explanation: Explanation, format_bytes: Callable[[int], str] = "{:,} B".format) -> str:
-    """The text of an SVG file, with a box for each operator in its device's colour."""
+    """Draw a placed model, with a box for each operator in its device's colour.
+
+    Args:
+        explanation: What `explain` gave.
+        format_bytes: Turns the size of a copy into text.
+
+    Returns:
+        The text of an SVG file that stands alone.
+    """
     counts = explanation.operators_by_device
     others = [device for device in counts if device != CPU]
     colours = {CPU: _HOST} | {device: _DEVICES[index % len(_DEVICES)] for index, device in enumerate(others)}

@@ -22,7 +22,15 @@ _CPU_DEFAULT_SLOPE = 0.01
 
 
 def fit_hints(model: Model, request: Request) -> Model:
-    """Drop the engines and tuning arguments that Caffe2 has for other devices, and set those that ideep needs."""
+    """Drop the engines and tuning arguments that Caffe2 has for other devices, and set those that ideep needs.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        The model with engines and arguments that fit its devices.
+    """
     return map_model_ops(with_explicit_options(model), _fitted)
 
 

@@ -16,11 +16,19 @@ from devplace.placement.kernels import TO_DEVICE, TO_HOST
 from devplace.placement.options import on_device
 from devplace.placement.removal import remove_copies
 from devplace.placement.request import Request
-from devplace.placement.twins import Names, names_in, rename_in_steps, with_twins
+from devplace.placement.twins import TwinNames, names_in, rename_in_steps, with_twins
 
 
 def insert_copies(model: Model, request: Request) -> Model:
-    """Give the model exactly the copies that its operators' devices call for. Needless ones that it had are gone."""
+    """Give the model exactly the copies that its operators' devices call for. Needless ones that it had are gone.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        A model in which every operator finds its inputs on its own device.
+    """
     model = remove_copies(model, request)
     inputs = host_inputs(model, request)
     outputs = host_outputs(model, inputs)
@@ -29,7 +37,7 @@ def insert_copies(model: Model, request: Request) -> Model:
     weights = set(net_effects(model.init).writes)
     homes = {access.blob: access.device for access in order if not access.reads and access.blob not in weights}
     homes.update(dict.fromkeys([*inputs, *outputs, *fixed_names(model.init, model.net)], CPU))
-    names = Names(names_in(model.init, model.net), homes)
+    names = TwinNames(names_in(model.init, model.net), homes)
     touched = net_effects(model.net)
     init = _Block(names)
     init.run(model.init, {*touched.reads, *outputs})
@@ -58,7 +66,7 @@ class _Value(NamedTuple):
 class _Block:
     """A sequence of operators under construction, and where it has left the blobs that it wrote."""
 
-    names: Names
+    names: TwinNames
     outer: _Block | None = None
     ops: list[Op] = field(default_factory=list)
     values: dict[str, _Value] = field(default_factory=dict)
@@ -154,7 +162,7 @@ class _Block:
     def _do(self, op: Op, writes: list[Access]) -> Op:
         """A Do has a workspace of its own, in which each bound blob has one name and so one device."""
         net, devices, bindings = nested_net(op, "net") or Net(), do_devices(op), do_bindings(op)
-        inside = _Block(Names(names_in(net) | set(devices), devices))
+        inside = _Block(TwinNames(names_in(net) | set(devices), devices))
         touched = net_effects(net)
         passed_through = {*touched.reads, *touched.may_keep}
         for access in writes:

@@ -44,6 +44,13 @@ def minimize_copies(model: Model, request: Request) -> Model:
     """Move to the CPU the fewest cheap operators with which the fewest bytes are copied. Nested nets stay as they are.
 
     Without `request.specs`, it is the number of copies that is least.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        The model with those operators on the CPU, and no copies added.
     """
     model = with_explicit_options(model)
     ops = model.net.ops

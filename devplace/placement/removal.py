@@ -18,6 +18,13 @@ def remove_copies(model: Model, request: Request) -> Model:
     """The same computation with no copies between devices, under the names that it had before it was placed.
 
     Operators keep their devices. Where a copy and its source hold different values later on, it becomes a plain Copy.
+
+    Args:
+        model: A Caffe2 model. It is not changed.
+        request: What the placement is asked to do.
+
+    Returns:
+        The model without those copies.
     """
     model = with_explicit_options(model)
     twins = twins_of(model.net)

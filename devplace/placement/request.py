@@ -1,4 +1,4 @@
-"""What a placement is asked to do. Every pass takes a model and one of these."""
+"""What a placement is asked to do."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,13 +13,19 @@ BlobSpecs = Callable[[Model], Mapping[Version, TensorSpec]]
 
 @dataclass(frozen=True)
 class Request:
+    """What the placement of a Caffe2 net is asked to do. Every pass takes a model and one of these.
+
+    Attributes:
+        device: Where the operators should run.
+        fallback: Entries for `devplace.devices.FallbackList`.
+        inputs: The dtypes and shapes of blobs that the caller feeds, even if the init net fills them.
+        specs: Gives the types and shapes of a model's blobs, for the passes that look at sizes.
+    """
+
     device: Device
     fallback: Sequence[str] = ()
-    """Entries for `devplace.devices.FallbackList`."""
     inputs: InputSpecs = field(default_factory=dict)
-    """Blobs that the caller feeds even if the init net fills them, as `to_onnx` takes them."""
     specs: BlobSpecs | None = None
-    """Gives the types and shapes of a model's blobs, for the passes that weigh sizes."""
 
 
 def is_onnx_model(given: object) -> bool:

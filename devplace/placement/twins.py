@@ -15,7 +15,7 @@ _ARGUMENT = "devplace_twins_v1"
 _BLOB_ARGUMENTS = ("alias_src", "alias_dst", "link_external", "param_grads", "recurrent_states")
 
 
-class Names:
+class TwinNames:
     """The names in one workspace. `taken` are all that exist. A blob outside `homes` is at home where first used."""
 
     def __init__(self, taken: Iterable[str], homes: Mapping[str, Device]) -> None:

@@ -14,10 +14,15 @@ _Places = ChainMap[str, frozenset[Device]]
 
 
 def misplaced(model: Model, *, host_boundary: bool = False) -> list[str]:
-    """A sentence for each blob that is read on another device than it is on, and each operator with no kernel.
+    """Find each blob that is read on another device than it is on, and each operator with no kernel on its device.
 
-    An input is taken to be fed where it is first read. With `host_boundary`, inputs are fed on the host, and the
-    declared outputs must end there.
+    Args:
+        model: A Caffe2 model.
+        host_boundary: Inputs are fed on the host, and the declared outputs must end there. Otherwise an input is taken
+            to be fed where it is first read.
+
+    Returns:
+        A sentence for each fault. The list is empty if Caffe2 can run the net as it is placed.
     """
     require_model(model)
     walk = _Walk(host_boundary)

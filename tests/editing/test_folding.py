@@ -109,5 +109,5 @@ def test_a_new_bias_is_filled_on_the_convolutions_device_and_the_norms_weights_g
 
 def test_a_norm_in_training_mode_stays_with_a_warning():
     model, *_ = case(conv(), norm(y="y mean variance m v", is_test=0), left="")
-    with pytest.warns(DevplaceWarning, match="--strip-training"):
+    with pytest.warns(DevplaceWarning, match="strip_training=True"):
         assert fold_batch_norm(model) == model
