@@ -1,17 +1,18 @@
 """Whole models with their gradients added."""
 
+import warnings
 from collections.abc import Collection, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 
-from devplace.autodiff.reach import between, is_real, rule_of
+from devplace.autodiff.reach import between, is_real, is_setting, rule_of
 from devplace.autodiff.rules.common import filled_like
 from devplace.autodiff.walk import backpropagate
-from devplace.errors import GraphError, UsageError, suggestion
+from devplace.errors import DevplaceWarning, GraphError, UsageError, suggestion
 from devplace.graph import Builder, Value
 from devplace.graph.files import to_proto
-from devplace.graph.nodes import operator_of, values_read
+from devplace.graph.nodes import describe, operator_of, values_read
 from devplace.graph.opsets import to_current_opset
 
 # Where their course is known before the graph runs, these give way to cheaper nodes, though they have rules.
@@ -70,6 +71,7 @@ def differentiate(model: ir.Model, output: str, wrt: Mapping[str, str], *, seed:
     start = filled_like(result, 1) if seed is None else g.input(seed, result.dtype, result.known_shape)
     totals = backpropagate(g, [(result, start)], variables)
     for name, variable in zip(wrt.values(), variables, strict=True):
+        _warn_if_held_constant(variable.ir)
         g.output(name, totals[variable.ir] if variable.ir in totals else filled_like(variable, 0))
     return g.finish()
 
@@ -92,6 +94,13 @@ def _with_differentiable_nodes(model: ir.Model, output: str, wrt: Collection[str
         return node not in aside and (rule_of(node) is None or operator_of(node) in _SIMPLIFIED)
 
     return Builder.from_model(model, inline=inline)
+
+
+def _warn_if_held_constant(variable: ir.Value) -> None:
+    for node, position in variable.uses():
+        if is_setting(node, position) and node.op_type != "CastLike":
+            message = f"{variable.name!r} counts as a constant in {describe(node)}, and gets no gradient from there."
+            warnings.warn(message, DevplaceWarning, stacklevel=3)
 
 
 def _move_to_main_graph(value: ir.Value, main: ir.Graph) -> None:

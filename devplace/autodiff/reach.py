@@ -11,7 +11,6 @@ from devplace.graph.cleanup import subgraphs
 from devplace.graph.derivatives import Rule, attached_rule
 from devplace.graph.nodes import is_quantized, operator_of, values_read
 
-# The floating-point inputs that count as constants.
 _SETTINGS = {"CastLike": (1,), "Dropout": (1,), "Resize": (1, 2), "RoiAlign": (1,), "MaxRoiPool": (1,)}
 
 InputFilter = Callable[[ir.Node, int], bool]
@@ -42,6 +41,11 @@ def between(
 def is_real(value: ir.Value) -> bool:
     """A value of unknown type counts, so that no path is dropped in silence."""
     return value.dtype is None or value.dtype.is_floating_point()
+
+
+def is_setting(node: ir.Node, position: int) -> bool:
+    """Whether this input counts as a constant, though it may be floating-point."""
+    return position in _SETTINGS.get(operator_of(node), ())
 
 
 def rule_of(node: ir.Node) -> Rule | None:
@@ -88,7 +92,7 @@ def _sources(
         yield body.inputs[first + index] if index < states else outputs[index]
     else:
         for position, value in enumerate(values_read(node)):
-            if position not in _SETTINGS.get(operator, ()) and not skip(node, position):
+            if not is_setting(node, position) and not skip(node, position):
                 yield value
 
 

@@ -221,7 +221,7 @@ class Adoption:
                     self._reconcile(self._g.wrap(output), shape, settled)
 
     def _reconcile(self, value: Value, declared: Sequence[Dim] | None, settled: Collection[Dim]) -> None:
-        if declared is None or value.items is not None:
+        if declared is None or value.items is not None or len(value.known_shape or declared) != len(declared):
             return
         symbols, hints = self._g.symbols, []
         for found, name in zip(value.known_shape or [None] * len(declared), declared, strict=False):

@@ -6,8 +6,8 @@ import onnx_ir as ir
 import pytest
 from onnx import helper
 
-from devplace.autodiff import differentiate, vjp
-from devplace.errors import GraphError, UsageError
+from devplace.autodiff import GRADIENT_RULES, differentiate, vjp
+from devplace.errors import DevplaceWarning, GraphError, UsageError
 from devplace.graph import metadata
 from tests.support.gradients import in_onnx_runtime, model_of
 
@@ -194,3 +194,30 @@ def test_wrong_calls(output, wrt, error, message):
     inputs = {"data": MATRIX, "w": MATRIX, "w_grad": MATRIX, "count": (np.int64, [])}
     with pytest.raises(error, match=message):
         vjp(model_of([node("Add", "data w", "y")], inputs, "y"), output=output, wrt=wrt)
+
+
+@pytest.mark.parametrize("size", [8, 9, "H"])
+@pytest.mark.parametrize("pads", [[1, 1, 1, 1], [0, 0, 1, 1]])
+def test_the_gradients_of_convolutions_and_pools_have_the_forms_that_stay_on_a_gpu(size, pads):
+    nodes = [
+        node("Conv", "x w", "h", strides=[2, 2], pads=pads),
+        node("MaxPool", "h", "y", kernel_shape=[3, 3], strides=[2, 2], pads=pads),
+    ]
+    proto = model_of(nodes, {"x": (np.float32, ["N", 2, size, size]), "w": (np.float32, [2, 2, 3, 3])}, "y")
+    graph = ir.from_proto(vjp(proto, output="y", wrt=["x", "w"])).graph
+    spreads = [made.attributes.get_ints("pads") for made in graph if made.op_type == "ConvTranspose"]
+    assert [each[:2] == each[2:] for each in spreads] == [True, True]
+    assert [made.op_type for made in graph].count("Conv") == 1
+
+
+def test_a_variable_that_only_counts_as_a_constant_is_named():
+    proto = model_of([node("Resize", "x x scales", "y")], {"x": MATRIX, "scales": (np.float32, [2])}, "y")
+    proto.graph.node[0].input[1] = ""
+    with pytest.warns(DevplaceWarning, match="'scales' counts as a constant in the Resize node 'y'"):
+        vjp(proto, output="y", wrt=["x", "scales"])
+
+
+def test_a_rule_of_the_user_takes_the_place_of_ours(monkeypatch):
+    monkeypatch.setattr(GRADIENT_RULES, "_entries", {})
+    GRADIENT_RULES.add("Asinh", lambda step, x: [step.dy * 7])
+    assert gradients(model_of([node("Asinh", "x", "y")], {"x": MATRIX}, "y"), ["x"], x=X)[0][0, 0] == 7
