@@ -8,9 +8,10 @@ import onnx_ir as ir
 from devplace.autodiff.reach import between, rule_of
 from devplace.autodiff.rules.common import combine
 from devplace.errors import GraphError
-from devplace.graph import Builder, Value
+from devplace.graph import Builder, Value, inference
+from devplace.graph.builder import OPSET
 from devplace.graph.derivatives import Gradients, Step
-from devplace.graph.nodes import attributes_of, describe, lineage, values_read
+from devplace.graph.nodes import attributes_of, describe, lineage, operator_of, values_read
 
 Totals = dict[ir.Value, Value]
 
@@ -54,6 +55,13 @@ def _add(totals: Totals, value: Value, gradient: Value) -> None:
     totals[value.ir] = combine("Add", totals[value.ir], gradient) if value.ir in totals else gradient
 
 
+def _require_declared(node: ir.Node, attributes: Iterable[str]) -> None:
+    """In an older opset, what is now an input may have been an attribute."""
+    if inference.has_schema(operator_of(node), OPSET):
+        for name in set(attributes).difference(inference.attribute_types(node.op_type, OPSET)):
+            raise GraphError(f"it has no attribute {name!r} in the opset that the model declares. Export it again")
+
+
 def _apply_rule(step: Step, inputs: Sequence[ir.Value | None]) -> Gradients:
     node = step.node
     if (rule := rule_of(node)) is None:
@@ -64,6 +72,7 @@ def _apply_rule(step: Step, inputs: Sequence[ir.Value | None]) -> Gradients:
     try:
         arguments = (step, *(None if value is None else step.g.wrap(value) for value in inputs))
         attributes = attributes_of(node)
+        _require_declared(node, attributes)
         try:
             signature(rule).bind(*arguments, **attributes)
         except TypeError as error:

@@ -155,6 +155,7 @@ def branch_that_draws():
             "no gradient rule for ONNX's MaxRoiPool, from the Fancy operator 'blob'.*StopGradient",
         ),
         ([branch_that_draws()], 21, "the If node 'choice': the RandomNormalLike node .* would draw other numbers"),
+        ([node("ReduceMean", "x", "y", axes=[1])], 21, "ReduceMean node 'y': it has no attribute 'axes'"),
         ([node("BitCast", "x", "y", to=1)], 26, "BitCast node 'y' needs opset 26.*opset 21"),
     ],
 )
