@@ -7,6 +7,7 @@ import onnx_ir as ir
 
 from devplace.errors import GraphError
 from devplace.graph.cleanup import remove_unused
+from devplace.graph.nodes import values_read
 from devplace.graph.user_models import declare, find_value, narrow_inputs, spec_of, values_by_name, with_shapes
 from devplace.tensors import InputSpecs, TensorSpec
 
@@ -66,6 +67,16 @@ def _feed(graph: ir.Graph, value: ir.Value, inferred: ir.Value, given: tuple[obj
     if known is None or known.shape != sizes:
         forget_shapes(fed)
     return fed
+
+
+def ancestors(value: ir.Value) -> set[ir.Node]:
+    found: set[ir.Node] = set()
+    pending: list[ir.Value | None] = [value]
+    while pending:
+        if (read := pending.pop()) is not None and (node := read.producer()) is not None and node not in found:
+            found.add(node)
+            pending += values_read(node)
+    return found
 
 
 def downstream(value: ir.Value) -> dict[ir.Node, None]:

@@ -3,6 +3,7 @@
 import onnx_ir as ir
 
 from devplace.editing.onnx.additions import Additions
+from devplace.editing.onnx.cutting import ancestors
 from devplace.errors import GraphError
 from devplace.graph import metadata
 from devplace.graph.cleanup import subgraphs
@@ -12,7 +13,7 @@ from devplace.graph.user_models import find_value, values_by_name, with_shapes
 
 def freeze(model: ir.Model, up_to: str) -> None:
     graph = model.graph
-    trunk = _ancestors(find_value(graph, up_to))
+    trunk = ancestors(find_value(graph, up_to))
     if not trunk:
         raise GraphError(f"nothing comes before {up_to!r}, so there is nothing to freeze. Name a later value.")
     trained = _carrying_gradients(model, trunk)
@@ -37,16 +38,6 @@ def freeze(model: ir.Model, up_to: str) -> None:
             frozen = graph.outputs[position] = stop(value, None)
             name, other = value.name, frozen.name
             value.name, frozen.name = other, name
-
-
-def _ancestors(value: ir.Value) -> set[ir.Node]:
-    found: set[ir.Node] = set()
-    pending: list[ir.Value | None] = [value]
-    while pending:
-        if (read := pending.pop()) is not None and (node := read.producer()) is not None and node not in found:
-            found.add(node)
-            pending += values_read(node)
-    return found
 
 
 def _carrying_gradients(model: ir.Model, trunk: set[ir.Node]) -> set[ir.Value]:

@@ -8,10 +8,10 @@ import onnx_ir as ir
 
 from devplace.editing.first_values import xavier
 from devplace.editing.onnx.additions import Additions
-from devplace.editing.onnx.cutting import cut, downstream, prune
+from devplace.editing.onnx.cutting import ancestors, cut, downstream, prune
 from devplace.errors import GraphError, UsageError
 from devplace.graph import files
-from devplace.graph.nodes import describe, operator_of
+from devplace.graph.nodes import describe, operator_of, values_read
 from devplace.graph.user_models import declare, fed_inputs, find_value, spec_of, values_by_name, with_shapes
 from devplace.tensors import Array, Dim, TensorSpec
 
@@ -217,12 +217,9 @@ def _is_scalar(value: ir.Value, known: dict[str, ir.Value]) -> bool:
 
 
 def _is_made_of_weights(value: ir.Value) -> bool:
-    """As a tied, a quantised or a half-precision weight is."""
-    while (node := value.producer()) is not None and node.inputs and node.inputs[0] is not None:
-        if node.op_type not in ("Cast", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Transpose"):
-            return False
-        value = node.inputs[0]
-    return ir.convenience.get_const_tensor(value) is not None
+    """Whether no input goes into it, as with a tied, a quantised or a half-precision weight."""
+    read = (value, *(each for node in ancestors(value) for each in values_read(node)))
+    return not any(each is not None and each.is_graph_input() and not each.is_initializer() for each in read)
 
 
 def _fault(model: ir.Model) -> str | None:
