@@ -3,7 +3,7 @@
 import os
 import sys
 import warnings
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from typing import Annotated
 
@@ -52,8 +52,13 @@ def build_app(first_argument: str = "") -> typer.Typer:
 
 
 def _in_terms_of_flags(message: object, arguments: list[str]) -> str:
-    command = getattr(typer.main.get_command(build_app(*arguments[:1])), "commands", {}).get(arguments[0])
-    return with_flags(str(message), [flag for option in getattr(command, "params", ()) for flag in option.opts])
+    return with_flags(str(message), _flags_of(arguments[0]))
+
+
+@cache
+def _flags_of(name: str) -> list[str]:
+    command = getattr(typer.main.get_command(build_app(name)), "commands", {}).get(name)
+    return [flag for option in getattr(command, "params", ()) for flag in option.opts]
 
 
 def _flush() -> None:

@@ -1,6 +1,7 @@
 """`devplace train`."""
 
 import dataclasses
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,12 +15,18 @@ from .profiling import ProfileOption, profiled
 from .train_output import ProgressDisplay, print_plan, print_result
 
 
-def _option(name: str, metavar: str, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+def _option(group: str, name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, rich_help_panel=group)
 
 
-def _flag(name: str, text: str) -> Any:
-    return typer.Option(name, help=text)
+_data, _loss, _weights = (partial(_option, group) for group in ("Data", "Loss", "What is trained"))
+_rate, _validation = (partial(_option, group) for group in ("Optimizer and schedule", "Validation"))
+_ranks, _results = (partial(_option, group) for group in ("Ranks and devices", "Results"))
+
+Text = str | None
+Texts = list[str] | None
+Whole = int | None
+Number = float | None
 
 
 def command(
@@ -28,83 +35,105 @@ def command(
         Path, typer.Argument(metavar="NET", help="A Caffe2 net, a folder that holds one, or an .onnx model.")
     ],
     data: Annotated[
-        Path, _option("--data", "PATH", "An .npz, a folder of .npy, an LMDB, a minidb, or a folder of images by class.")
+        Path, _data("--data", "PATH", "An .npz, a folder of .npy, an LMDB, a minidb, or a folder of images by class.")
     ],
-    out: Annotated[Path | None, typer.Option("-o", "--out", metavar="DIR", help="The folder for the results.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option("-o", "--out", metavar="DIR", help="The folder for the results.", rich_help_panel="Results"),
+    ] = None,
     init: InitOption = None,
     inputs: InputsOption = None,
     rules: RulesOption = None,
     loss: Annotated[
-        str | None, _option("--loss", "BLOB", "A blob of the net, cross-entropy or mse. Chosen where it is clear.")
+        Text, _loss("--loss", "LOSS", "A blob, cross-entropy, bce, mse, l1, module:function, or a sum: 'a + 0.1*b'.")
     ] = None,
-    output: Annotated[str | None, _option("--output", "BLOB", "What cross-entropy or mse is attached to.")] = None,
-    target: Annotated[str | None, _option("--target", "ARRAY", "What it is compared with. Default: label.")] = None,
-    freeze: Annotated[
-        list[str] | None, _option("--freeze", "GLOB", "Weights or operators that do not change. Repeatable.")
-    ] = None,
-    train: Annotated[list[str] | None, _option("--train", "GLOB", "Constants to train after all. Repeatable.")] = None,
-    lora: Annotated[int | None, _option("--lora", "RANK", "Train low-rank adapters in place of the weights.")] = None,
-    lora_layers: Annotated[list[str] | None, _option("--lora-layers", "GLOB", "Which layers. Repeatable.")] = None,
-    lora_alpha: Annotated[float | None, _option("--lora-alpha", "X", "Scales adapters by X / RANK.")] = None,
-    lora_save: Annotated[str | None, _option("--lora-save", "HOW", "merged (default) or adapters.")] = None,
-    steps: Annotated[int | None, _option("--steps", "N", "Train for so many updates.")] = None,
-    epochs: Annotated[int | None, _option("--epochs", "N", "Or for so many passes over the data. Default: 1.")] = None,
-    batch_size: Annotated[int | None, _option("--batch-size", "N", "Over all ranks together. Default: 64.")] = None,
-    accumulate: Annotated[int | None, _option("--accumulate", "N", "Update once for every N batches.")] = None,
-    no_shuffle: Annotated[bool, _flag("--no-shuffle", "Take the samples in their stored order.")] = False,
-    seed: Annotated[int | None, _option("--seed", "N", "For random fills, shuffling and dropout. Default: 0.")] = None,
+    output: Annotated[Text, _loss("--output", "BLOB", "What a built-in loss is attached to.")] = None,
+    target: Annotated[Text, _loss("--target", "ARRAY", "What it is compared with. Default: label.")] = None,
+    class_axis: Annotated[Whole, _loss("--class-axis", "N", "The output's axis of classes. Default: inferred.")] = None,
+    output_kind: Annotated[Text, _loss("--output-kind", "KIND", "logits or probabilities. Default: inferred.")] = None,
+    ignore_label: Annotated[Whole, _loss("--ignore-label", "N", "A label that does not count. Default: -100.")] = None,
+    class_weights: Annotated[Text, _loss("--class-weights", "X,X,...", "One weight for each class.")] = None,
+    label_smoothing: Annotated[Number, _loss("--label-smoothing", "X", "For cross-entropy. Default: 0.")] = None,
+    freeze: Annotated[Texts, _weights("--freeze", "GLOB", "Weights, modules or operators to keep. Repeatable.")] = None,
+    train: Annotated[Texts, _weights("--train", "GLOB", "Constants to train after all. Repeatable.")] = None,
+    lora: Annotated[Whole, _weights("--lora", "RANK", "Train low-rank adapters in place of the weights.")] = None,
+    lora_layers: Annotated[Texts, _weights("--lora-layers", "GLOB", "The layers that get one. Repeatable.")] = None,
+    lora_alpha: Annotated[Number, _weights("--lora-alpha", "X", "Scales adapters by X / RANK.")] = None,
+    lora_save: Annotated[Text, _weights("--lora-save", "HOW", "merged (default) or adapters.")] = None,
+    steps: Annotated[Whole, _data("--steps", "N", "Train for so many updates.")] = None,
+    epochs: Annotated[Whole, _data("--epochs", "N", "Or for so many passes over the data. Default: 1.")] = None,
+    batch_size: Annotated[Whole, _data("--batch-size", "N", "Over all ranks together. Default: 64.")] = None,
+    accumulate: Annotated[Whole, _data("--accumulate", "N", "Update once for every N batches.")] = None,
+    no_shuffle: Annotated[bool, _data("--no-shuffle", None, "Take the samples in their stored order.")] = False,
+    seed: Annotated[Whole, _data("--seed", "N", "For random fills, shuffling and dropout. Default: 0.")] = None,
     optimizer: Annotated[
-        str | None, _option("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad or module:Class.")
+        Text, _rate("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad or module:Class.")
     ] = None,
-    lr: Annotated[float | None, _option("--lr", "X", "The learning rate. Default: 0.01, or 0.001 for Adam.")] = None,
-    momentum: Annotated[float | None, _option("--momentum", "X", "For sgd. Default: 0.")] = None,
-    nesterov: Annotated[bool, _flag("--nesterov", "Use Nesterov's momentum.")] = False,
-    betas: Annotated[tuple[float, float] | None, _option("--betas", "X Y", "For Adam. Default: 0.9 0.999.")] = None,
-    epsilon: Annotated[float | None, _option("--epsilon", "X", "For Adam and AdaGrad. Default: 1e-8.")] = None,
-    weight_decay: Annotated[float | None, _option("--weight-decay", "X", "On every trained weight.")] = None,
-    clip_norm: Annotated[float | None, _option("--clip-norm", "X", "Scale the gradient down to this norm.")] = None,
-    schedule: Annotated[str | None, _option("--schedule", "NAME", "constant (default), step or cosine.")] = None,
-    warmup_steps: Annotated[int | None, _option("--warmup-steps", "N", "Raise the rate over the first steps.")] = None,
+    lr: Annotated[Number, _rate("--lr", "X", "The learning rate. Default: 0.01, or 0.001 for Adam.")] = None,
+    momentum: Annotated[Number, _rate("--momentum", "X", "For sgd. Default: 0.")] = None,
+    nesterov: Annotated[bool, _rate("--nesterov", None, "Use Nesterov's momentum.")] = False,
+    betas: Annotated[tuple[float, float] | None, _rate("--betas", "X Y", "For Adam. Default: 0.9 0.999.")] = None,
+    epsilon: Annotated[Number, _rate("--epsilon", "X", "For Adam and AdaGrad. Default: 1e-8.")] = None,
+    weight_decay: Annotated[Number, _rate("--weight-decay", "X", "On every trained weight.")] = None,
+    groups: Annotated[
+        Texts, _rate("--group", "GLOB:KEY=X", "Such as '*.bias:weight_decay=0' or 'head.*:lr=0.1'. Repeatable.")
+    ] = None,
+    clip_norm: Annotated[Number, _rate("--clip-norm", "X", "Scale the gradient down to this norm.")] = None,
+    schedule: Annotated[Text, _rate("--schedule", "NAME", "constant (default), step, cosine or linear.")] = None,
+    warmup_steps: Annotated[Whole, _rate("--warmup-steps", "N", "Raise the rate over the first steps.")] = None,
     decay_at: Annotated[
-        list[int] | None, _option("--decay-at", "STEP", "For the step schedule. Repeatable. Default: at 1/2 and 3/4.")
+        list[int] | None, _rate("--decay-at", "STEP", "For the step schedule. Repeatable. Default: at 1/2 and 3/4.")
     ] = None,
-    decay_factor: Annotated[float | None, _option("--decay-factor", "X", "For the same. Default: 0.1.")] = None,
-    eval_data: Annotated[Path | None, _option("--eval-data", "PATH", "Held-out data to evaluate on.")] = None,
-    eval_every: Annotated[int | None, _option("--eval-every", "STEPS", "Default: after each epoch.")] = None,
-    ranks: Annotated[int | None, _option("--ranks", "N", "Start so many processes on this host.")] = None,
+    decay_factor: Annotated[Number, _rate("--decay-factor", "X", "For the same. Default: 0.1.")] = None,
+    eval_data: Annotated[Path | None, _validation("--eval-data", "PATH", "Validation data to evaluate on.")] = None,
+    validation_split: Annotated[Number, _validation("--validation-split", "X", "Or this part of the data.")] = None,
+    eval_every: Annotated[Whole, _validation("--eval-every", "STEPS", "Default: after each epoch.")] = None,
+    metrics: Annotated[Texts, _validation("--metric", "module:name", "A metric of your own. Repeatable.")] = None,
+    keep_best: Annotated[
+        bool, _validation("--keep-best", None, "Keep the best model and checkpoint in best/.")
+    ] = False,
+    patience: Annotated[Whole, _validation("--patience", "N", "Stop after N evaluations with no better score.")] = None,
+    monitor: Annotated[
+        Text, _validation("--monitor", "SCORE", "loss (default), accuracy, min:NAME or max:NAME.")
+    ] = None,
+    ranks: Annotated[Whole, _ranks("--ranks", "N", "Start so many processes on this host.")] = None,
     strategy: Annotated[
-        str | None,
-        _option(
+        Text,
+        _ranks(
             "--strategy",
             "NAME",
             "allreduce (default), parameter-server, neighbors, local-sgd, batched-server or module:Class.",
         ),
     ] = None,
     strategy_options: Annotated[
-        list[str] | None, _option("--strategy-option", "KEY=VALUE", "Such as k=8 or compression=fp16. Repeatable.")
+        Texts, _ranks("--strategy-option", "KEY=VALUE", "Such as k=8 or compression=fp16. Repeatable.")
     ] = None,
-    sync_batch_norm: Annotated[bool, _flag("--sync-batch-norm", "Take statistics over all ranks' samples.")] = False,
+    sync_batch_norm: Annotated[bool, _ranks("--sync-batch-norm", None, "Take statistics over all ranks.")] = False,
     stall_seconds: Annotated[
-        float | None, _option("--stall-seconds", "X", "End the job when a rank waits so long. Default: 300.")
+        Number, _ranks("--stall-seconds", "X", "End the job when a rank waits so long. Default: 300.")
     ] = None,
     device: Annotated[
-        str | None, _option("--device", "DEVICE", "cuda gives each rank its own GPU. Default: the net's, or cpu.")
+        Text, _ranks("--device", "DEVICE", "cuda gives each rank its own GPU. Default: the net's, or cpu.")
     ] = None,
     fallback: FallbackOption = None,
-    threads: Annotated[int | None, _option("--threads", "N", "For each rank. Default: its share of the cores.")] = None,
-    no_tuning: Annotated[bool, _flag("--no-tuning", "On the CPU, run the graph without its rewrites.")] = False,
+    threads: Annotated[Whole, _ranks("--threads", "N", "For each rank. Default: its share of the cores.")] = None,
+    no_tuning: Annotated[bool, _ranks("--no-tuning", None, "On the CPU, run the graph without optimizing it.")] = False,
     checkpoint_every: Annotated[
-        int | None, _option("--checkpoint-every", "STEPS", "Default: 1000. With 0, only at the end and on a signal.")
+        Whole, _results("--checkpoint-every", "STEPS", "Default: 1000. With 0, only at the end and on a signal.")
     ] = None,
-    resume: Annotated[bool, _flag("--resume", "Go on from the folder's checkpoint, if it has one.")] = False,
-    overwrite: Annotated[bool, _flag("--overwrite", "Replace the run that the folder holds.")] = False,
-    dry_run: Annotated[bool, _flag("--dry-run", "Check everything, print the plan, and write nothing.")] = False,
+    resume: Annotated[bool, _results("--resume", None, "Go on from the folder's checkpoint, if it has one.")] = False,
+    overwrite: Annotated[bool, _results("--overwrite", None, "Replace the run that the folder holds.")] = False,
+    tensorboard: Annotated[bool, _results("--tensorboard", None, "Write event files to tensorboard/.")] = False,
+    dry_run: Annotated[
+        bool, _results("--dry-run", None, "Check everything, print the plan, and write nothing.")
+    ] = False,
     profile: ProfileOption = None,
     image_size: images.ImageSizeOption = None,
     image_resize: images.ImageResizeOption = None,
     channel_order: images.ChannelOrderOption = None,
     mean: images.MeanOption = None,
     scale: images.ScaleOption = None,
+    background: images.BackgroundOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train or fine-tune a Caffe2 net or an ONNX model, in one process or across MPI ranks.
@@ -119,12 +148,15 @@ def command(
     from devplace.distributed.launchers import must_launch
     from devplace.training import Settings, Trainer
 
-    given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning}
-    given["strategy_options"] = _pairs(strategy_options or [])
+    given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning, "groups": _groups(groups or [])}
+    given["strategy_options"] = _pairs("--strategy-option", strategy_options or [])
+    given["class_weights"] = (
+        [_number("--class-weights", x) for x in class_weights.split(",")] if class_weights else None
+    )
     names = (field.name for field in dataclasses.fields(Settings))
     settings: dict[str, Any] = {name: given[name] for name in names if given[name] not in (None, ())}
-    image_texts = (image_size, channel_order, mean, scale, image_resize)
-    image_options = images.image_options(*image_texts) if any(text is not None for text in image_texts) else None
+    image_texts = (image_size, channel_order, mean, scale, image_resize, background)
+    display = ProgressDisplay()
     trainer = Trainer(
         net,
         data,
@@ -132,7 +164,9 @@ def command(
         init=init,
         inputs=parse_inputs(inputs),
         rules=rules or (),
-        images=image_options,
+        images=images.image_options(*image_texts) if any(text is not None for text in image_texts) else None,
+        callbacks=[display.introduction()],
+        metrics={reference.rpartition(":")[2]: reference for reference in metrics or ()},
         **settings,
     )
     if profile:
@@ -150,7 +184,7 @@ def command(
         communicator = connect(stall_seconds)
         with communicator.guard():
             communicator.require_agreement({"--profile": profile is not None})
-            with profiled(profile, communicator) as totals, ProgressDisplay() as display:
+            with profiled(profile, communicator) as totals, display:
                 result = trainer.fit(out, resume=resume, overwrite=overwrite, progress=display.show)
         if communicator.rank == 0:
             print_result(result, totals, as_json)
@@ -168,8 +202,32 @@ def _check_profile(profile: Path, out: Path | None, net: Path, init: Path | None
         raise UsageError(f"--profile names {profile}, which is a folder or a result of the run. Choose another file.")
 
 
-def _pairs(texts: list[str]) -> dict[str, str]:
-    for text in texts:
-        if "=" not in text:
-            raise UsageError(f"cannot read --strategy-option {text!r}. Write KEY=VALUE, such as k=8.")
-    return {key: value for key, _, value in (text.partition("=") for text in texts)}
+def _groups(texts: list[str]) -> dict[str, dict[str, float]]:
+    options: dict[str, list[str]] = {}
+    for glob, _, pairs in (text.rpartition(":") for text in texts):
+        if not glob:
+            raise UsageError(
+                f"cannot read --group {pairs!r}. Write GLOB:KEY=X, such as '*.bias:weight_decay=0,lr=0.1'."
+            )
+        options.setdefault(glob, []).extend(pairs.split(","))
+    return {
+        glob: {key.strip().replace("-", "_"): _number("--group", x) for key, x in _pairs("--group", pairs).items()}
+        for glob, pairs in options.items()
+    }
+
+
+def _pairs(flag: str, texts: list[str]) -> dict[str, str]:
+    pairs: dict[str, str] = {}
+    for key, equals, value in (text.partition("=") for text in texts):
+        if not equals:
+            raise UsageError(f"cannot read {flag} {key!r}. Write KEY=VALUE.")
+        if pairs.setdefault(key, value) != value:
+            raise UsageError(f"{flag} gives {key!r} two values. Give it once.")
+    return pairs
+
+
+def _number(flag: str, text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        raise UsageError(f"cannot read {text!r} in {flag}. Write a number, such as 0.5.") from None

@@ -1,67 +1,77 @@
-"""What `devplace train` prints: its progress, its plan and its result."""
+"""What `devplace train` prints: its conclusions, its progress, its plan and its result."""
 
+import contextlib
 import dataclasses
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from .console import can_draw, format_bytes, note, say, say_json, say_table, write_progress
+from devplace.errors import WORDING
+
+from .console import can_draw, format_bytes, note, printable, say, say_json, say_table
 from .profiling import say_totals
 
 if TYPE_CHECKING:
-    from devplace.training import Evaluation, Progress, Result
+    from devplace.training import Callback, Evaluation, Progress, Result, Run
 
 _SECONDS_BETWEEN_LINES = 5
-_BAR_CELLS = 20
+_NAMES_IN_A_LINE = 4
 
 
-class ProgressDisplay:
+class ProgressDisplay(contextlib.ExitStack):
     """A bar on a terminal. Elsewhere, as in a job's log, a line every few seconds."""
 
     def __init__(self) -> None:
-        self._is_live = can_draw()
-        self._drawn = False
+        super().__init__()
+        self._bar: Any = None
         self._due = 0.0
 
-    def __enter__(self) -> "ProgressDisplay":
-        return self
+    def introduction(self) -> "Callback":
+        from devplace.training import Callback
 
-    def __exit__(self, *_: object) -> None:
-        if self._drawn:
-            write_progress("\n")
+        class Introduction(Callback):
+            def on_start(self, run: "Run") -> None:
+                for name, fact in _conclusions(run.plan).items():
+                    note(f"{name + ':':<12}{fact}")
+
+        return Introduction()
 
     def show(self, progress: "Progress") -> None:
-        status = (
-            f"step {progress.step}/{progress.steps}  loss {progress.loss:.4g}  "
-            f"{progress.samples_per_second:,.0f} samples/s  {_duration(progress.seconds_left)} left"
-        )
+        step = f"step {progress.step}{'' if progress.steps is None else f'/{progress.steps}'}"
+        left = "" if progress.seconds_left is None else f"  {_duration(progress.seconds_left)} left"
+        status = f"{step}  loss {progress.loss:.4g}  {progress.samples_per_second:,.0f} samples/s{left}"
         scores = _scores(progress.evaluation) if progress.evaluation else ""
-        held_out = scores and f"step {progress.step}  epoch {progress.epoch}  {scores}"
-        if self._is_live:
-            self._draw(progress, status, held_out)
+        evaluated = scores and f"step {progress.step}  epoch {progress.epoch}  {scores}"
+        if can_draw():
+            self._draw(progress, status, evaluated)
         elif time.monotonic() >= self._due or progress.step == progress.steps:
             note(f"{status}  {scores}".rstrip())
             self._due = time.monotonic() + _SECONDS_BETWEEN_LINES
-        elif held_out:
-            note(held_out)
+        elif evaluated:
+            note(evaluated)
 
-    def _draw(self, progress: "Progress", status: str, held_out: str) -> None:
-        import shutil
+    def _draw(self, progress: "Progress", status: str, evaluated: str) -> None:
+        if self._bar is None:
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
 
-        width = shutil.get_terminal_size().columns - 1
-        cells = max(0, min(_BAR_CELLS, width - len(status) - 3))
-        done = cells * progress.step // progress.steps
-        line = f"[{'#' * done}{'.' * (cells - done)}] {status}"[:width]
-        above = f"\r{held_out.ljust(width)}\n" if held_out else ""
-        # The cursor waits at the start, so that a rank's last words overwrite the bar and do not trail it.
-        write_progress(f"{above}\r{line.ljust(width)}\r")
-        self._drawn = True
+            console = Console(stderr=True, force_terminal=True, markup=False, highlight=False)
+            bar = Progress(BarColumn(20), TextColumn("{task.description}"), console=console, auto_refresh=False)
+            self._task, self._bar = bar.add_task(status), self.enter_context(bar)
+            console.show_cursor()  # A job that a rank ends has no chance to.
+        if evaluated:
+            self._bar.console.print(printable(evaluated))
+        self._bar.update(self._task, description=status, completed=progress.step, total=progress.steps, refresh=True)
 
 
 def print_result(result: "Result", totals: Sequence[dict[str, Any]], as_json: bool) -> None:
     if as_json:
-        say_json(dataclasses.asdict(result) | {"profile": totals})
+        report = dataclasses.asdict(result)
+        if result.evaluation is not None and not result.evaluation.metrics:
+            del report["evaluation"]["metrics"]
+        say_json(report | {"profile": totals})
         return
     if result.loss is None:
         say(f"The run was already at step {result.steps}.")
@@ -71,7 +81,9 @@ def print_result(result: "Result", totals: Sequence[dict[str, Any]], as_json: bo
         say(f"Trained {span}{ranks} in {result.seconds:.3g} s, {result.samples_per_second:,.0f} samples/s.")
         say(f"Last loss {result.loss:.4g}.")
     if result.evaluation is not None:
-        say(f"{_scores(result.evaluation).capitalize()}, on {result.evaluation.samples:,} samples.")
+        say(f"V{_scores(result.evaluation)[1:]}, on {result.evaluation.samples:,} samples.")
+    if result.best_step is not None:
+        say(f"The best score was at step {result.best_step}{', so the run stopped early' * result.stopped_early}.")
     if result.spread is not None:
         say(f"The replicas' mean is saved. Their spread is {result.spread:.2g} of its norm.")
     say(f"The results are in {result.folder}")
@@ -83,16 +95,15 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
         say_json(plan)
         return
     buckets = ", ".join(f"{count} x {format_bytes(size)}" for size, count in Counter(plan["buckets"]).items())
+    validation = f", and {plan['validation_samples']:,} for validation" if plan["validation_samples"] else ""
     facts = {
         "Model": plan["model"],
-        "Data": f"{plan['samples']:,} samples of {', '.join(map(' '.join, plan['inputs'].items()))}",
-        "Loss": plan["loss"],
+        "Data": f"{plan['samples']:,} samples of {', '.join(map(' '.join, plan['inputs'].items()))}{validation}",
+        **_conclusions(plan),
         "Steps": f"{plan['steps']:,}, with {plan['steps_per_epoch']:,} in an epoch",
         "Optimizer": f"{plan['optimizer']} at a rate of {plan['lr']:g}",
-        "Trained": f"{format_bytes(plan['parameter_bytes'])} in {', '.join(plan['parameters'])}",
-        "Frozen": ", ".join(plan["frozen"]) or "nothing",
         "Training mode": f"{plan['batch_norms']} batch norms, {plan['dropouts']} dropouts",
-        "Graph": "tuned for the CPU" if plan["tuned"] else "plain",
+        "Graph": "optimized for the CPU" if plan["tuned"] else "plain",
         "Parameters": "stay on the device" if plan["parameters_stay_on_device"] else "are updated on the host",
         "Strategy": plan["strategy"],
         "Buckets": buckets or "none",
@@ -102,14 +113,48 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
         say(f"{name + ':':<15}{fact}")
     say()
     say_table(("RANK", "DEVICE", "THREADS", "SAMPLES"), (list(rank.values()) for rank in plan["ranks"]))
+    say()
+    has_groups = len({(each["lr"], each["weight_decay"]) for each in plan["weights"] if "lr" in each}) > 1
+    say_table(("WEIGHT", "SHAPE", "ROLE", "WHY"), (_row(weight, has_groups) for weight in plan["weights"]))
     if plan["on_cpu"]:
         say()
         say_table(("ON THE CPU", "OUTPUT", "REASON"), (list(node.values()) for node in plan["on_cpu"]))
 
 
+def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
+    facts = {"Loss": "; ".join([plan["loss"], *plan["loss_conclusions"]])}
+    if plan["classes"]:
+        facts["Classes"] = f"{len(plan['classes'])} folders: {_some(plan['classes'])}"
+    if plan["unused"]:
+        facts["Not read"] = _some(plan["unused"])
+    for role in ("trained", "frozen", "constant"):
+        if weights := [weight for weight in plan["weights"] if weight["role"] == role]:
+            values = sum(math.prod(weight["shape"]) for weight in weights)
+            weights.sort(key=lambda weight: role == "constant" and -math.prod(weight["shape"]))
+            names = [[weight["name"], *weight["other_names"]][:2][-1] for weight in weights]
+            facts[role.capitalize()] = f"{values:,} values in {_some(names)}"
+    return facts
+
+
+def _row(weight: Mapping[str, Any], has_groups: bool) -> list[str]:
+    name = weight["name"] + (f" ({_some(weight['other_names'])})" if weight["other_names"] else "")
+    rate = f"; lr {weight['lr']:g}, decay {weight['weight_decay']:g}" if has_groups and "lr" in weight else ""
+    return [
+        name,
+        "x".join(map(str, weight["shape"])) or "scalar",
+        weight["role"],
+        WORDING.get()(weight["reason"]) + rate,
+    ]
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _NAMES_IN_A_LINE
+    return ", ".join(names[:_NAMES_IN_A_LINE]) + (f" and {more} more" if more > 0 else "")
+
+
 def _scores(evaluation: "Evaluation") -> str:
-    accuracy = "" if evaluation.accuracy is None else f", accuracy {evaluation.accuracy:.2%}"
-    return f"held-out loss {evaluation.loss:.4g}{accuracy}"
+    shown = (f"{name} {score:{'.2%' if name == 'accuracy' else '.4g'}}" for name, score in evaluation.scores.items())
+    return f"validation {', '.join(shown)}"
 
 
 def _duration(seconds: float) -> str:

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from devplace.net import Model, Net, Op, load
     from devplace.placement import place
     from devplace.runtime import Executor, batched, predict
-    from devplace.training import Trainer
+    from devplace.training import Trainer, TrainStep
 
 __version__ = "0.1.0"
 
@@ -27,6 +27,7 @@ __all__ = [
     "NetBuilder",
     "Op",
     "Stream",
+    "TrainStep",
     "Trainer",
     "batched",
     "device_scope",
@@ -47,7 +48,7 @@ _NAMES_BY_PACKAGE = {
     "net": ("Model", "Net", "Op", "load"),
     "placement": ("place",),
     "runtime": ("Executor", "batched", "predict"),
-    "training": ("Trainer",),
+    "training": ("Trainer", "TrainStep"),
 }
 
 if not TYPE_CHECKING:

@@ -1,8 +1,10 @@
 """The one registry type, behind rules, passes, backends, optimizers and strategies."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 from devplace.arguments import require
@@ -56,7 +58,12 @@ class Registry(Generic[T]):
     def resolve(self, reference: str) -> T:
         """The entry with this name, or the object at `module:attribute`. For what the user typed, never a file."""
         require(f"the {self.kind}", reference, str, "its name, or module:attribute")
-        return self._load(reference) if ":" in reference else self[reference]
+        if ":" not in reference:
+            return self[reference]
+        # A module beside the user's data is found too, after all that are installed.
+        if (here := str(Path.cwd())) not in sys.path:
+            sys.path.append(here)
+        return self._load(reference)
 
     def __getitem__(self, name: str) -> T:
         entry = self.get(name)

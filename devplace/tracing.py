@@ -166,6 +166,17 @@ def record(rank: int = 0) -> Iterator[Trace]:
             trace._collectors.pop()()
 
 
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Keep the work of a block off the timeline."""
+    global _active
+    trace, _active = _active, None
+    try:
+        yield
+    finally:
+        _active = trace
+
+
 def span(name: str, /, category: str = "devplace", **args: object) -> contextlib.AbstractContextManager[None]:
     """Mark the work of a `with` block on the timeline.
 

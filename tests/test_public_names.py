@@ -11,10 +11,10 @@ import devplace
 
 PINNED = Path(__file__).with_name("public_names.txt")
 PACKAGES = """autodiff data devices distributed editing errors export graph net placement runtime tensors tracing
-    training""".split()
+    training training.losses""".split()
 # Users receive these and do not construct them.
 HANDED_OUT = """Assignment Communicator Dataset Detections DeviceTensor Difference Evaluation Event Explanation Export
-    KernelTable Node OpContext Part Prediction Progress Result Signature Step Summary Total Value""".split()
+    KernelTable Node OpContext Part Prediction Progress Result Run Signature Step Summary Total Traced TrainState Value""".split()
 
 
 def parameters_of(thing):

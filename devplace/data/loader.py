@@ -1,25 +1,26 @@
-"""What a training loop asks of its data, and the loader that reads the coming steps while the present one runs."""
+"""What a training loop asks of its data, and the two loaders: for samples by index, and for an iterable of batches."""
 
-import math
-from collections.abc import Generator, Mapping, Sequence
+import contextlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from itertools import count, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from devplace import tracing
-from devplace.data.dataset import Dataset
 from devplace.data.sampler import Sampler
 from devplace.devices import CPU, Stream
-from devplace.tensors import Array, TensorSpec
+from devplace.errors import DataError
+from devplace.tensors import Array
 
-# Small steps are read many at a time, since a call to the dataset or to a thread costs as much as one of them.
-_CHUNK_BYTES, _MOST_STEPS = 1 << 20, 256
+Arrays = Mapping[str, Array]
 
 
 class Batch(NamedTuple):
     """This rank's share of one batch, fitted to the model. It may be empty."""
 
-    arrays: Mapping[str, Array]
+    arrays: Arrays
     size: int
     offset: int
     """How many of the batch's samples the ranks before this one have."""
@@ -27,58 +28,128 @@ class Batch(NamedTuple):
     """The samples of the batch, on all ranks."""
 
 
+class Position(NamedTuple):
+    """How many epochs are done, and how many steps of the next."""
+
+    epoch: int = 0
+    place: int = 0
+
+
 class Portion(NamedTuple):
     """What one step takes."""
 
     batches: Sequence[Batch]
-    epoch: int
-    """From 0."""
-    ends_epoch: bool
+    after: Position
+    failure: Exception | None = None
+    """What reading on will raise, so that the loop can save first."""
 
 
 class Loader(Protocol):
-    steps_per_epoch: int
+    def portions(self, start: Position, most: int | None) -> Generator[Portion, None, None]:
+        """Collective. Epoch after epoch, for at most so many steps. Close it to end the reading."""
 
-    def portions(self, first: int, last: int) -> Generator[Portion, None, None]:
-        """Those of the steps from `first` to before `last`. Close it to end the reading."""
+
+class Ranks(NamedTuple):
+    rank: int
+    size: int
+    add_up: Callable[[Array], None]
+
+    def share(self, batches: Sequence[Arrays], has_more: bool = False) -> tuple[list[Batch], bool]:
+        """Collective. Each batch with its place among all ranks', and whether any rank has more."""
+        sizes = np.zeros((self.size, len(batches) + 1), np.int64)
+        sizes[self.rank] = [*(len(next(iter(arrays.values()), ())) for arrays in batches), has_more]
+        if self.size > 1:
+            self.add_up(sizes)
+        places = zip(sizes[self.rank].tolist(), sizes[: self.rank].sum(0).tolist(), sizes.sum(0).tolist(), strict=True)
+        return [Batch(arrays, *place) for arrays, place in zip(batches, places, strict=False)], bool(sizes[:, -1].any())
+
+
+def one_epoch(loader: Loader, steps: int | None = None) -> Iterator[Batch]:
+    with contextlib.closing(loader.portions(Position(), steps)) as portions:
+        for portion in portions:
+            yield from portion.batches
+            if portion.after.epoch:
+                return
 
 
 class SampledLoader:
-    def __init__(self, dataset: Dataset, sampler: Sampler) -> None:
-        self._dataset, self._sampler, self.steps_per_epoch = dataset, sampler, sampler.steps_per_epoch
-        sample_bytes = sum(TensorSpec(dtype, (shape or ())[1:]).nbytes or 0 for dtype, shape in dataset.specs.values())
-        samples = sum(share.stop - share.start for share in sampler.shares(0))
-        self._chunk_steps = min(math.ceil(_CHUNK_BYTES / max(samples * sample_bytes, 1)), _MOST_STEPS)
+    """Reads `chunk_steps` steps at a time, ahead of the loop. `read` gives a batch for each list of indices."""
 
-    def portions(self, first: int, last: int) -> Generator[Portion, None, None]:
-        if first >= last:
+    def __init__(self, read: Callable[[Sequence[Array]], Sequence[Arrays]], sampler: Sampler, chunk_steps: int) -> None:
+        self._read_batches, self._sampler, self._chunk_steps = read, sampler, chunk_steps
+
+    def portions(self, start: Position, most: int | None) -> Generator[Portion, None, None]:
+        first = start.epoch * self._sampler.steps_per_epoch + start.place
+        steps = range(first, first + (2**62 if most is None else most))
+        chunks = (steps[at : at + self._chunk_steps] for at in range(1, len(steps), self._chunk_steps))
+        if not steps:
             return
         with Stream(CPU, name="data") as stream:
-            chunk = self._read(range(first, first + 1))
-            for start in range(first + 1, last, self._chunk_steps):
-                coming = stream.submit(self._read, range(start, min(start + self._chunk_steps, last)))
-                try:
-                    yield from chunk
-                except GeneratorExit:
-                    coming.cancel()
-                    raise
-                with tracing.span("wait for data"):
-                    chunk = coming.result()
-            yield from chunk
+            chunk = self._read(steps[:1])
+            coming = deque(stream.submit(self._read, each) for each in islice(chunks, 1))
+            try:
+                while coming:
+                    yield from chunk[:-1]
+                    coming.extend(stream.submit(self._read, each) for each in islice(chunks, 1))
+                    with tracing.span("wait for data"):
+                        failure = coming[0].exception()
+                    yield chunk[-1]._replace(failure=failure)  # type: ignore[arg-type]
+                    chunk = coming.popleft().result()
+                yield from chunk
+            finally:
+                for future in coming:
+                    future.cancel()
+                with contextlib.suppress(Exception):  # Nobody needs what was read ahead, nor its errors.
+                    stream.synchronize()
 
     def _read(self, steps: range) -> list[Portion]:
         sampler = self._sampler
-        plan = [(*divmod(step, self.steps_per_epoch), sampler.shares(step)) for step in steps]
-        rows = [sampler.order(epoch)[share.start : share.stop] for epoch, _, shares in plan for share in shares]
-        indices = np.concatenate(rows)
-        with tracing.span("read data", samples=len(indices)):
-            columns = self._dataset.take(indices) if len(indices) else {}
-            chunk, end = [], 0
-            for epoch, place, shares in plan:
-                batches = []
-                for share in shares:
-                    start, end = end, end + share.stop - share.start
-                    arrays = {name: column[start:end] for name, column in columns.items()}
-                    batches.append(Batch(arrays, end - start, share.offset, share.total))
-                chunk.append(Portion(batches, epoch, place + 1 == self.steps_per_epoch))
-        return chunk
+        plan = [(step, sampler.shares(step)) for step in steps]
+        rows = [
+            sampler.order(step // sampler.steps_per_epoch)[x.start : x.stop] for step, shares in plan for x in shares
+        ]
+        with tracing.span("read data", samples=sum(map(len, rows))):
+            batches = iter(self._read_batches(rows))
+        return [
+            Portion(
+                [Batch(next(batches), share.stop - share.start, share.offset, share.total) for share in shares],
+                Position(*divmod(step + 1, sampler.steps_per_epoch)),
+            )
+            for step, shares in plan
+        ]
+
+
+class IterableLoader:
+    """`epoch(number, skipped)` gives this rank's batches. An epoch lasts until every rank has run out of them."""
+
+    def __init__(self, epoch: Callable[[int, int], Iterator[Arrays]], accumulate: int, ranks: Ranks, name: str) -> None:
+        self._epoch, self._accumulate, self._ranks, self._name = epoch, accumulate, ranks, name
+
+    def portions(self, start: Position, most: int | None) -> Generator[Portion, None, None]:
+        yield from islice(self._endless(start), most)
+
+    def _endless(self, start: Position) -> Iterator[Portion]:
+        for epoch in count(start.epoch):
+            first = start.place if epoch == start.epoch else 0
+            batches = self._epoch(epoch, first * self._accumulate)
+            coming = list(islice(batches, self._accumulate))
+            for place in count(first + 1):
+                present, failure = coming, None
+                try:
+                    with tracing.span("wait for data"):
+                        coming = list(islice(batches, self._accumulate))
+                except Exception as error:
+                    failure = error
+                filled: list[Arrays] = [*present, *[{}] * (self._accumulate - len(present))]
+                shares, has_more = self._ranks.share(filled, bool(coming))
+                if not any(share.total for share in shares):
+                    raise DataError(
+                        f"{self._name} gives no batch for step {place} of epoch {epoch + 1}. Give an iterable that "
+                        "starts again each time, such as a list or a DataLoader, and not a generator."
+                    )
+                after = Position(epoch, place) if has_more else Position(epoch + 1, 0)
+                yield Portion([share for share in shares if share.total], after, failure)
+                if failure is not None:
+                    raise failure
+                if not has_more:
+                    break

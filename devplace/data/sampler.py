@@ -60,8 +60,3 @@ class Sampler:
         """The sizes that this rank's shares have in a run of this length, the usual one first."""
         shares = self.shares(0) + self.shares(min(steps, self.steps_per_epoch) - 1)
         return list(dict.fromkeys(share.stop - share.start for share in shares))
-
-    def samples_in(self, steps: int) -> int:
-        """How many samples all ranks have seen after this many steps."""
-        epochs, rest = divmod(steps, self.steps_per_epoch)
-        return epochs * self.samples + rest * self.step_size

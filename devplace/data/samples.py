@@ -26,6 +26,13 @@ class Samples:
     varies = False
     """Whether later batches may have other sizes on any axis."""
 
+    @classmethod
+    def like(cls, example: Mapping[str, Array], name: str) -> "Samples":
+        """A few samples, which stand for batches that are still to come."""
+        samples = cls(example, ImageOptions(), lambda images: images)
+        samples.varies, samples.name = True, name
+        return samples
+
     def __init__(self, data: Data, images: ImageOptions, complete: Callable[[ImageOptions], ImageOptions]) -> None:
         """`complete` adds the image options that the model implies."""
         self._data, self._images = data, images
@@ -40,7 +47,9 @@ class Samples:
             with contextlib.suppress(FileError):  # It is of another kind, or `open_dataset` says what is wrong.
                 self._arrays = read_arrays(data)
         else:
-            raise wrong_type("a dataset", data, "a path, or arrays by name")
+            raise wrong_type(
+                "a dataset", data, "a path, arrays by name, a sequence of samples or an iterable of batches"
+            )
         self.columns = _UNNAMED_COLUMNS if self._arrays is None else tuple(self._arrays)
         if self._arrays is None:
             self._images = complete(images)
@@ -67,7 +76,7 @@ class Samples:
             dataset = self._data.fit(inputs)
         elif isinstance(self._data, Mapping):
             names = [column_for(blob, self.columns, self.name) for blob in inputs]
-            dataset = Dataset.of({name: self._data[name] for name in names}).fit(inputs)
+            dataset = Dataset.of({name: self._data[name] for name in names}, self.name).fit(inputs)
         else:
             dataset = open_dataset(self._data, inputs=inputs, images=self._images)
         if not len(dataset):

@@ -4,7 +4,7 @@ import json
 import warnings
 import zipfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +16,20 @@ from devplace.net.array_files import parse_npy
 from devplace.tensors import Array
 
 FORMAT, VERSION = "devplace checkpoint", 1
-_HEADER = "header"
+CHECKPOINT, _HEADER = "checkpoint.npz", "header"
 
 # With other values of these, the saved step and state would mean something else.
 FIXED = {"samples": "the number of samples", "objective": "the loss", "frozen_weights": "the frozen weights"}
-FIXED |= {name: f"`{name}=`" for name in "batch_size accumulate shuffle seed optimizer".split()}
+FIXED |= {
+    name: f"`{name}=`" for name in "batch_size accumulate shuffle seed optimizer validation_split lora_alpha".split()
+}
 # These may be changed on purpose, or forgotten by mistake.
-NOTED = {"data": "the data", "loss_description": "the loss"}
+NOTED = {"data": "the data", "loss_description": "the loss", "graph": "the model's graph"}
+NOTED |= {"schedule_steps": "the number of steps that the schedule is stretched over"}
+NOTED |= {name: f"`{name}=`" for name in "class_axis output_kind ignore_label class_weights label_smoothing".split()}
 NOTED |= {name: f"`{name}=`" for name in "lr momentum nesterov betas epsilon weight_decay clip_norm schedule".split()}
 NOTED |= {name: f"`{name}=`" for name in "warmup_steps decay_at decay_factor sync_batch_norm".split()}
-NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options")}
+NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options", "groups")}
 
 
 @dataclass(frozen=True)
@@ -38,10 +42,19 @@ class Checkpoint:
     shapes: Mapping[str, Mapping[str, list[int]]]
     """For "parameters" and for "statistics", what lies in the flat array, in order."""
     arrays: Mapping[str, Array]
+    notes: Mapping[str, Any] = field(default_factory=dict)
+    """The place in the data, the evaluations so far, and each rank's usual shapes."""
+    path: Path | None = None
+    """Where it was read from."""
+
+    @property
+    def is_of_first_release(self) -> bool:
+        """Whether its run began under the first release's rules for which weights train."""
+        return bool(self.run.get("weight_rules", 1) == 1)
 
     def write(self, path: Path) -> None:
         header = {"format": FORMAT, "version": VERSION, "step": self.step, "seconds": self.seconds}
-        text = json.dumps({**header, "run": self.run, "shapes": self.shapes})
+        text = json.dumps({**header, "run": self.run, "shapes": self.shapes, "notes": self.notes})
         with atomic_write(path, durable=True) as file:
             np.savez(file, allow_pickle=False, **{_HEADER: np.frombuffer(text.encode(), np.uint8)}, **self.arrays)
 
@@ -59,7 +72,13 @@ class Checkpoint:
                     "Upgrade devplace."
                 )
             checkpoint = cls(
-                int(header["step"]), float(header["seconds"]), dict(header["run"]), header["shapes"], arrays
+                int(header["step"]),
+                float(header["seconds"]),
+                dict(header["run"]),
+                header["shapes"],
+                arrays,
+                dict(header.get("notes", {})),
+                path,
             )
             checkpoint._check()
         except OSError as error:
@@ -79,7 +98,7 @@ class Checkpoint:
             ) from error
         return checkpoint
 
-    def require_run(self, run: Mapping[str, Any], shapes: Mapping[str, Mapping[str, list[int]]], path: Path) -> None:
+    def require_run(self, run: Mapping[str, Any], shapes: Mapping[str, Mapping[str, list[int]]]) -> None:
         """Raise if it is another run's, and warn of what has changed."""
         for kind in shapes:
             for name in (*self.shapes[kind], *shapes[kind]):
@@ -88,7 +107,7 @@ class Checkpoint:
                         f"trained with the shape {x}" if x is not None else "not trained" for x in (then, now)
                     )
                     raise TrainingError(
-                        f"cannot resume from {path}: it belongs to another model. The weight {name!r} was "
+                        f"cannot resume from {self.path}: it belongs to another model. The weight {name!r} was "
                         f"{then_text}, and is now {now_text}. Give the same net and `freeze=`."
                     )
         for name, label in (FIXED | NOTED).items():
@@ -96,7 +115,7 @@ class Checkpoint:
                 continue
             if name in FIXED:
                 raise TrainingError(
-                    f"cannot resume from {path}: {label} was {then}, and is now {run[name]}. "
+                    f"cannot resume from {self.path}: {label} was {then}, and is now {run[name]}. "
                     "Give what the run began with, or start a new run from its model."
                 )
             message = f"{label} was {then} before the checkpoint, and is {run[name]} from here on."

@@ -1,16 +1,20 @@
 """What a run is asked to do, checked without reading the model, and what follows from it for each rank."""
 
-from collections.abc import Mapping, Sequence
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from devplace.arguments import as_input_specs, as_paths, require
 from devplace.devices import CPU, Device, Generator, default_generator
 from devplace.devices.scopes import chosen_device
-from devplace.distributed import Strategy, create_strategy
-from devplace.errors import DeviceError, PluginError, UsageError, suggestion
+from devplace.distributed import Communicator, Strategy, connect, create_strategy
+from devplace.errors import DeviceError, DevplaceWarning, PluginError, UsageError, suggestion
 from devplace.files import PathLike
+from devplace.garbage import rare_collections
 from devplace.training.optim.optimizers import OPTIMIZERS, Optimizer
+from devplace.training.reports import Measure, Metric, as_metrics
 from devplace.training.settings import Settings
 
 if TYPE_CHECKING:
@@ -29,6 +33,7 @@ class Job:
         inputs: "InputSpecs | None",
         rules: Sequence[PathLike],
         generator: Generator | None,
+        metrics: Mapping[str, Metric | Measure | str] | None,
         keywords: Mapping[str, Any],
     ) -> None:
         for name in keywords.keys() - Settings.__dataclass_fields__.keys():
@@ -43,6 +48,7 @@ class Job:
         self.generator = generator if settings.seed is None else Generator(settings.seed)
         """None for the default of each rank's device."""
         try:
+            self.metrics = as_metrics(metrics)
             optimizer, strategy = OPTIMIZERS.resolve(settings.optimizer), self.strategy()
         except PluginError as error:
             raise UsageError(str(error)) from error
@@ -91,4 +97,17 @@ class Job:
         """Whether the parameters stay on the device between steps."""
         from devplace.training.optim.resident import can_run_on_device
 
-        return device != CPU and strategy.allows_resident and can_run_on_device(self.optimizer)
+        is_plain = strategy.allows_resident and not self.settings.groups
+        return device != CPU and is_plain and can_run_on_device(self.optimizer)
+
+
+@contextlib.contextmanager
+def as_rank(settings: Settings, *, warns: bool = True) -> Iterator[Communicator]:
+    """Join the job's ranks, of which only the first gives warnings."""
+    communicator = connect(settings.stall_seconds)
+    with warnings.catch_warnings() if communicator.rank else contextlib.nullcontext(), rare_collections():
+        if communicator.rank:
+            warnings.simplefilter("ignore", DevplaceWarning)
+        for message in settings.without_effect() if warns else ():
+            warnings.warn(message, DevplaceWarning, stacklevel=4)
+        yield communicator

@@ -1,62 +1,87 @@
-"""The plan of a run, for `--dry-run`."""
+"""What was concluded about a run, as plain data: for a dry run, and for the start of a real one."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from devplace.data.sampler import Sampler
 from devplace.devices import CPU, FallbackList
 from devplace.distributed import Communicator
 from devplace.graph import metadata
 from devplace.graph.pins import pin_nodes
 from devplace.training.job import Job
-from devplace.training.task import LOSS, Task
+from devplace.training.objective.building import MEANS
+from devplace.training.optim.groups import groups_of
+from devplace.training.passes.shapes import with_shapes
+from devplace.training.task import Task
+
+if TYPE_CHECKING:
+    from devplace.training.feeds import Feed
 
 
-def describe(job: Job, task: Task, hosts: Sequence[int], communicator: Communicator) -> dict[str, Any]:
+def describe_task(job: Job, task: Task) -> dict[str, Any]:
+    trainable, groups = task.trainable, groups_of(task.trainable, job.settings, job.lr)
+    shapes = task.shapes(trainable.parameters)
+    known = task.shapes(name for name in trainable.roles if name in task.model.graph.initializers)
+    return {
+        "model": task.source.name,
+        "loss": task.objective.description,
+        "loss_conclusions": list(task.objective.conclusions),
+        "inputs": {name: str(spec) for name, spec in task.columns.items()},
+        "classes": list(task.dataset.classes),
+        "optimizer": job.settings.optimizer,
+        "lr": job.lr,
+        "parameters": {name: list(shape) for name, shape in shapes.items()},
+        "parameter_bytes": 4 * sum(map(math.prod, shapes.values())),
+        "frozen": list(trainable.frozen),
+        "weights": [
+            {"name": name, "shape": list(known.get(name, ())), "role": role.status, "reason": role.reason}
+            | {"other_names": [other for other in role.names if other != name]}
+            | (groups[name]._asdict() if name in groups else {})
+            for name, role in trainable.roles.items()
+        ],
+        "batch_norms": len(trainable.batch_norms),
+        "dropouts": len(task.dropouts),
+    }
+
+
+def describe_data(job: Job, task: Task, feed: "Feed", validation: "Feed | None", steps: int | None) -> dict[str, Any]:
+    items = getattr(feed, "items", None)
+    return {
+        "data": feed.description,
+        "samples": feed.count,
+        "validation_samples": None if validation is None else validation.count,
+        "unused": [
+            name for name in feed.samples.columns if all(name != key.rpartition("/")[2] for key in task.columns)
+        ],
+        "padding": {} if items is None else dict.fromkeys(task.columns, 0) | items.padding(task),
+        "steps": steps,
+        "steps_per_epoch": feed.steps_per_epoch(job.settings.accumulate),
+    }
+
+
+def describe_ranks(
+    job: Job, task: Task, sizes: Sequence[int], hosts: Sequence[int], communicator: Communicator
+) -> dict[str, Any]:
     """`hosts` has the number of ranks on each host: those of `communicator`, or those that would be started."""
     settings, count = job.settings, sum(hosts)
-    task.check_labels(task.dataset, range(len(task.dataset)))
-    samplers = [
-        Sampler(len(task.dataset), settings.batch_size, settings.accumulate, at, count, None) for at in range(count)
-    ]
-    steps = settings.steps or (settings.epochs or 1) * samplers[0].steps_per_epoch
     if communicator.size == count:
         places = communicator.allgather((communicator.local_rank, communicator.local_size, communicator.threads))
     else:
         places = [(rank, count, max(1, communicator.threads // count)) for rank in range(count)]
-    ranks = []
-    for rank, (local_rank, local_size, threads) in enumerate(places):
-        sizes = samplers[rank].share_sizes(steps)
-        task.require_sizes(sizes)
-        own = str(job.device(task.planned_device, local_rank, local_size))
-        ranks.append({"rank": rank, "device": own, "threads": settings.threads or threads, "samples": sizes[0]})
-
+    ranks = [
+        {"rank": rank, "device": str(job.device(task.planned_device, local_rank, local_size))}
+        | {"threads": settings.threads or threads, "samples": sizes[rank]}
+        for rank, (local_rank, local_size, threads) in enumerate(places)
+    ]
     device, strategy = job.device(task.planned_device, 0, hosts[0]), job.strategy()
-    shapes = task.shapes(task.trainable.parameters)
-    size = sum(map(math.prod, shapes.values()))
-    exchange = strategy.plan(size, hosts)
-    g = task.sized(samplers[0].share_sizes(1)[0], shapes)
-    g.output(LOSS, task.objective.loss(g))
+    exchange = strategy.plan(sum(map(math.prod, task.shapes(task.trainable.parameters).values())), hosts)
+    model = with_shapes(task.model, {}, [MEANS], task.trainable.parameters).finish()
     pinned = {
         (facts.get(metadata.SOURCE_TYPE, node.op_type), facts.get(metadata.SOURCE_OUTPUT, node.name)): reason
-        for node, reason in pin_nodes(g.finish(), device, FallbackList(settings.fallback, device)).items()
+        for node, reason in pin_nodes(model, device, FallbackList(settings.fallback, device)).items()
         for facts in [node.metadata_props]
     }
     return {
-        "model": task.source.name,
-        "loss": task.objective.description,
-        "inputs": {name: str(spec) for name, spec in task.columns.items()},
-        "samples": len(task.dataset),
-        "steps": steps,
-        "steps_per_epoch": samplers[0].steps_per_epoch,
-        "optimizer": settings.optimizer,
-        "lr": job.lr,
-        "parameters": {name: list(shape) for name, shape in shapes.items()},
-        "parameter_bytes": 4 * size,
-        "frozen": list(task.trainable.frozen),
-        "batch_norms": len(task.trainable.batch_norms),
-        "dropouts": len(task.masks),
         "ranks": ranks,
         "tuned": settings.tuning and device == CPU,
         "parameters_stay_on_device": job.is_resident(strategy, device),

@@ -1,29 +1,49 @@
-"""A task's graphs for training and for evaluation, loaded into ONNX Runtime and bound to the state's memory."""
+"""A task's graphs for training and for evaluation, loaded into ONNX Runtime and bound to the state's memory.
+
+The usual shape gets a graph with every size fixed, which is the fastest. One graph with a dynamic batch serves its
+other batch sizes, and one with all sizes dynamic serves the rest. So which graph a batch gets does not depend on the
+batches before it, and a resumed run repeats an unbroken one bit for bit.
+"""
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
 from devplace import tracing
 from devplace.autodiff import differentiate
-from devplace.devices import CPU, Device
+from devplace.devices import CPU, Device, Generator
+from devplace.errors import DevplaceWarning, GraphError
 from devplace.graph import Builder
-from devplace.runtime.ort import Program, Tensor, providers
-from devplace.tensors import Array
-from devplace.training.passes.sizing import apply_masks
+from devplace.runtime.ort import DeviceTensor, Program, Tensor, providers
+from devplace.tensors import Array, Dim
+from devplace.training.objective.building import ACCURACY, COUNTS, MEANS
+from devplace.training.passes.dropout import apply_dropouts
+from devplace.training.passes.shapes import large_weights, with_shapes
 from devplace.training.passes.stages import Stage, cut_after, cut_at_sums
 from devplace.training.passes.statistics import update_statistics, updated
 from devplace.training.settings import Settings
 from devplace.training.state import Packing, TrainState
-from devplace.training.task import LOSS, Task
+from devplace.training.task import Task
 from devplace.tuning import TrainingGraph, rewrite_for_training
 
-SEED, ACCURACY, _PARAMETERS = "training/share", "training/accuracy", "training/parameters"
-_OVERLAPPED_STAGES = 4
+PARAMETERS, _SEED = "training/parameters", "training/shares"
+_OVERLAPPED_STAGES, _MOST_PIPELINES = 4, 8
+
+Shapes = tuple[tuple[Dim, ...], ...]
+"""Of the graph's inputs, in the order of `Task.feeds`."""
+
+
+class Form(NamedTuple):
+    shapes: Shapes
+    is_training: bool
+    is_lone: bool = False
+    """For a single sample, from which some batch norms can take no statistics."""
 
 
 class Pipeline:
@@ -53,96 +73,160 @@ class Pipeline:
 
 
 class Programs:
-    """Each is built when it is first needed. The first decides the layouts of the parameters."""
+    """Each is built when it is first needed. The one for the `usual` shapes decides the layouts of the parameters."""
 
-    def __init__(self, task: Task, settings: Settings, device: Device, threads: int | None, ranks: int, size: int):
-        self._task, self._settings, self._device, self._threads = task, settings, device, threads
+    def __init__(
+        self, task: Task, settings: Settings, device: Device, generator: Generator, threads: int | None, ranks: int
+    ) -> None:
+        self._task, self._settings, self._device, self._generator = task, settings, device, generator
+        self._threads, self._has_sums = threads, ranks > 1 and task.objective.gathers
         self.synchronised = settings.sync_batch_norm and ranks > 1 and bool(task.trainable.batch_norms)
-        self._graphs = {size: self._forward(size)}
-        self.packings = {
-            "parameters": Packing(task.shapes(task.trainable.parameters), self._graphs[size].layouts),
+        self.usual: Shapes = ()
+        # Lengths that vary seldom repeat, but a convolution is only optimized for a fixed size of image.
+        has_lengths = any(
+            None in (task.columns[column].shape or ()) for name, column in task.feeds.items() if name == column
+        )
+        has_images = any(node.op_type == "Conv" for node in task.model.graph)
+        self._fixes_sizes = not self._has_sums and (has_images or not has_lengths)
+        self._needs_fixed_sizes = False
+        self._changing = (*task.trainable.parameters, *task.trainable.statistics)
+        self._shared: dict[str, Tensor] = {
+            name: np.require(array, requirements=["C", "A"])
+            if device == CPU
+            else DeviceTensor.from_array(array, device)
+            for name, array in large_weights(task.model).items()
+            if name not in self._changing
+        }
+        self.means, self.seed = np.zeros((2, task.objective.means), np.float32)
+        self._graphs: dict[Form, TrainingGraph] = {}
+        self._pipelines: dict[Form, Pipeline] = {}
+
+    def packings(self, usual: Shapes) -> dict[str, Packing]:
+        """How the state should lay out its arrays."""
+        self.usual, task = usual, self._task
+        form = self._form(usual, is_training=True, is_lone=False)
+        self._graphs[form] = self._forward(form)
+        return {
+            "parameters": Packing(task.shapes(task.trainable.parameters), self._graphs[form].layouts),
             "statistics": Packing(task.shapes(task.trainable.statistics)),
         }
-        self.loss, self.seed = np.zeros((), np.float32), np.zeros((), np.float32)
-        self.next_statistics = np.zeros(self.packings["statistics"].size, np.float32)
-        self._pipelines: dict[tuple[bool, int], Pipeline] = {}
 
     def attach(self, state: TrainState) -> None:
-        self._state, packing = state, self.packings["parameters"]
-        overlaps = state.strategy.overlaps and self._settings.accumulate == 1 and not self.synchronised
+        self._state, packing = state, state.packings["parameters"]
+        self._has_sums |= self.synchronised
+        overlaps = state.strategy.overlaps and self._settings.accumulate == 1 and not self._has_sums
         groups: dict[int, list[str]] = {}
         for name, where in packing.slices.items():
             groups.setdefault(where.start // math.ceil(packing.size / _OVERLAPPED_STAGES) * overlaps, []).append(name)
         self._groups = list(groups.values())[::-1]
-        self.ready_from = [packing.slices[group[0]].start for group in self._groups]
+        self.ready_from = [packing.slices[group[0]].start for group in self._groups] if len(groups) > 1 else []
         """After each stage of an overlapped step, where the finished part of the gradient begins."""
+        self.next_statistics = np.zeros_like(state.statistics)
 
-    def values(self, arrays: Mapping[str, Array]) -> dict[str, Tensor]:
-        """What a pipeline is fed with."""
-        resident = self._state.resident
-        return {**arrays, _PARAMETERS: self._state.strategy.parameters if resident is None else resident.tensors[0]}
+    def get(self, shapes: Shapes, *, is_training: bool, is_lone: bool = False) -> Pipeline:
+        form = self._form(shapes, is_training, is_lone)
+        if (pipeline := self._pipelines.get(form)) is not None:
+            return pipeline
+        try:
+            pipeline = self._training(form) if is_training else self._inference(form)
+        except GraphError as error:
+            if form.shapes == shapes:
+                raise
+            self._needs_fixed_sizes = True
+            pipeline = self.get(shapes, is_training=is_training, is_lone=is_lone)
+            if self._task.sizes_vary:
+                message = f"each new shape needs a graph of its own, which is slow, since {error} Pad to a few shapes."
+                warnings.warn(message, DevplaceWarning, stacklevel=2)
+            return pipeline
+        if len(self._pipelines) == _MOST_PIPELINES:
+            del self._pipelines[next(iter(self._pipelines))]
+        self._pipelines[form] = pipeline
+        return pipeline
 
-    def get(self, size: int, *, training: bool) -> Pipeline:
-        if (training, size) not in self._pipelines:
-            self._pipelines[training, size] = self._training(size) if training else self._inference(size)
-        return self._pipelines[training, size]
+    def _form(self, shapes: Shapes, is_training: bool, is_lone: bool) -> Form:
+        may_fix = self._fixes_sizes and is_training
+        if self._needs_fixed_sizes or (may_fix and shapes == self.usual):
+            return Form(shapes, is_training, is_lone)
+        is_like_usual = may_fix and all(new[1:] == old[1:] for new, old in zip(shapes, self.usual, strict=True))
+        dynamic = ((self._task.batch, *(size if is_like_usual else None for size in shape[1:])) for shape in shapes)
+        return Form(tuple(dynamic), is_training, is_lone)
 
-    def _forward(self, size: int) -> TrainingGraph:
-        trainable = self._task.trainable
+    def _builder(self, form: Form, outputs: Sequence[str]) -> Builder:
+        shapes = dict(zip(self._task.feeds, form.shapes, strict=True))
+        return with_shapes(self._task.model, shapes, outputs, (*self._changing, *self._shared))
+
+    def _forward(self, form: Form) -> TrainingGraph:
+        task = self._task
+        norms = task.trainable.batch_norms - (task.lone_value_norms if form.is_lone else frozenset())
         with tracing.span("build the forward graph"):
-            g = self._task.sized(size, (*trainable.parameters, *trainable.statistics))
-            g.output(LOSS, self._task.objective.loss(g))
-            apply_masks(g, self._task.masks)
+            g = self._builder(form, [MEANS])
+            apply_dropouts(g, task.dropouts, self._generator)
             return rewrite_for_training(
                 g.finish(),
-                trainable.parameters,
+                task.trainable.parameters,
                 tuned=self._settings.tuning and self._device == CPU,
-                uses_batch_statistics=lambda node: node.outputs[0].name in trainable.batch_norms,
+                uses_batch_statistics=lambda node: node.outputs[0].name in norms,
                 synchronised=self.synchronised,
                 threads=self._threads or providers.default_threads() or os.cpu_count() or 1,
             )
 
-    def _training(self, size: int) -> Pipeline:
-        forward, packing = self._graphs.pop(size, None) or self._forward(size), self.packings["parameters"]
-        gradients = {name: f"training/gradient of {name}" for name in packing.slices}
+    def _training(self, form: Form) -> Pipeline:
+        forward, packings = self._graphs.pop(form, None) or self._forward(form), self._state.packings
+        gradients = {name: f"training/gradient of {name}" for name in packings["parameters"].slices}
         with tracing.span("differentiate"):
-            model = differentiate(update_statistics(forward.model, forward.statistics), LOSS, gradients, seed=SEED)
-        memory = {gradients[name]: view for name, view in packing.views(self._state.strategy.gradient).items()}
-        memory |= {updated(name): v for name, v in self.packings["statistics"].views(self.next_statistics).items()}
-        model = self._on_state(model, packing)
+            model = self._laid_out(forward.model, Packing(packings["parameters"].shapes, forward.layouts))
+            model = self._flattened(
+                differentiate(update_statistics(model, forward.statistics), MEANS, gradients, seed=_SEED)
+            )
+        views = packings["parameters"].views(self._state.strategy.gradient)
+        memory = {gradients[name]: view for name, view in views.items()} | {MEANS: self.means, _SEED: self.seed}
+        memory |= {updated(name): view for name, view in packings["statistics"].views(self.next_statistics).items()}
         groups = [[gradients[name] for name in group] for group in self._groups]
-        stages = cut_at_sums(model) if self.synchronised else cut_after(model, groups)
-        return self._load(stages, {**memory, LOSS: self.loss, SEED: self.seed})
+        return self._load(cut_at_sums(model) if self._has_sums else cut_after(model, groups), memory)
 
-    def _inference(self, size: int) -> Pipeline:
-        g = self._task.sized(size, (*self._task.trainable.parameters, *self._task.trainable.statistics))
-        accuracy = self._task.objective.accuracy(g)
-        g.output(LOSS, self._task.objective.loss(g))
-        if accuracy is not None:
-            g.output(ACCURACY, accuracy)
-        return self._load([Stage(self._on_state(g.finish(), Packing(self.packings["parameters"].shapes)))], {})
+    def _inference(self, form: Form) -> Pipeline:
+        task = self._task
+        outputs = [
+            MEANS,
+            COUNTS,
+            *[ACCURACY] * task.objective.has_accuracy,
+            *(task.outputs if task.for_metrics else ()),
+        ]
+        plain = Packing(self._state.packings["parameters"].shapes)
+        model = self._flattened(self._laid_out(self._builder(form, outputs).finish(), plain))
+        return self._load(cut_at_sums(model) if self._has_sums else [Stage(model)], {})
 
-    def _on_state(self, model: ir.Model, wanted: Packing) -> ir.Model:
+    def _laid_out(self, model: ir.Model, wanted: Packing) -> ir.Model:
         """Make a model that takes its parameters as `wanted` take them as the state has them."""
-        packing = self.packings["parameters"]
-        if self._device == CPU and wanted.layouts == packing.layouts:
+        packing = self._state.packings["parameters"]
+        if wanted.layouts == packing.layouts:
             return model
         g = Builder.from_model(model)
-        # A device's memory cannot be sliced from outside, so the graph takes one tensor and slices it.
-        flat = None if self._device == CPU else g.input(_PARAMETERS, np.float32, [packing.size])
         for name, view in packing.views(self._state.strategy.parameters).items():
-            old, where = g[name].ir, packing.slices[name]
-            model.graph.inputs.remove(old)
-            new = g.input(name, np.float32, view.shape) if flat is None else flat.slice(0, where.start, where.stop)
-            order = [packing.axes(name).index(axis) for axis in wanted.axes(name)]
-            old.replace_all_uses_with(new.reshape(view.shape).transpose(*order).ir)
+            if wanted.axes(name) != packing.axes(name):
+                model.graph.inputs.remove(old := g[name].ir)
+                order = [packing.axes(name).index(axis) for axis in wanted.axes(name)]
+                old.replace_all_uses_with(g.input(name, np.float32, view.shape).transpose(*order).ir)
+        model.graph.sort()
+        return g.finish()
+
+    def _flattened(self, model: ir.Model) -> ir.Model:
+        """Not every device's memory can be sliced from outside, so the graph takes one tensor and slices it."""
+        if self._device == CPU:
+            return model
+        g, packing = Builder.from_model(model), self._state.packings["parameters"]
+        flat = g.input(PARAMETERS, np.float32, [packing.size])
+        for name, where in packing.slices.items():
+            old = g[name]
+            old.ir.replace_all_uses_with(flat.slice(0, where.start, where.stop).reshape(old.dims).ir)
+            model.graph.inputs.remove(old.ir)
         model.graph.sort()
         return g.finish()
 
     def _load(self, stages: Sequence[Stage], memory: Mapping[str, Array]) -> Pipeline:
         flat = {"parameters": self._state.strategy.parameters, "statistics": self._state.statistics}
-        weights = {name: view for kind in flat for name, view in self.packings[kind].views(flat[kind]).items()}
+        weights = {name: view for kind in flat for name, view in self._state.packings[kind].views(flat[kind]).items()}
         # The idle threads of one stage would take the cores from the next.
         load = partial(Program.of, threads=self._threads, fallback=self._settings.fallback, spin=len(stages) == 1)
         programs = [load(stage.model, self._device, pooled=True) for stage in stages]
-        return Pipeline(stages, programs, {**weights, **memory}, self._device)
+        return Pipeline(stages, programs, {**self._shared, **weights, **memory}, self._device)

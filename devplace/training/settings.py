@@ -1,14 +1,17 @@
 """What a run is asked to do. Checking it imports nothing heavy, so that a wrong call fails before ranks start."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
+from typing import Any
 
 from devplace.arguments import as_names, require, wrong_type
 from devplace.errors import UsageError
 
-SCHEDULES = ("constant", "step", "cosine")
+Loss = str | Callable[..., Any] | Mapping[str | Callable[..., Any], float]
+
+SCHEDULES = ("constant", "step", "cosine", "linear")
 # What each choice does not read. An optimizer from a plugin may read anything.
 _UNREAD: dict[str, dict[str, tuple[str, ...]]] = {
     "optimizer": {
@@ -17,15 +20,70 @@ _UNREAD: dict[str, dict[str, tuple[str, ...]]] = {
         "adamw": ("momentum",),
         "adagrad": ("momentum", "betas"),
     },
-    "schedule": {"constant": ("decay_factor",), "cosine": ("decay_factor",)},
+    "schedule": {"constant": ("decay_factor",), "cosine": ("decay_factor",), "linear": ("decay_factor",)},
 }
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Each field is an option of `devplace train`, with dashes for underscores. docs/training.md explains them."""
+    """The keywords of `Trainer` and `TrainStep`. Each is also an option of `devplace train`.
 
-    loss: str | None = None
+    Args:
+        loss: A blob of the model; `cross-entropy`, `bce`, `mse` or `l1`; a function, or its `module:name`; or a sum of
+            these, as text or as a dict of weights. By default the model's own loss, or the one that fits the data.
+        output: The blob that a built-in loss is attached to, or that a function is given.
+        target: The array of the data that a built-in loss compares it with.
+        freeze: Globs for the weights and operators that do not change.
+        steps: The length of the run in updates.
+        epochs: Its length in passes over the data. The default is one.
+        batch_size: The samples of a batch, on all ranks together.
+        accumulate: The batches whose mean gradient makes one update.
+        shuffle: Whether each epoch takes the samples in a new order.
+        seed: Decides random fills, that order, the validation split and dropout.
+        optimizer: `sgd`, `adam`, `adamw`, `adagrad`, or the `module:name` of an `Optimizer`.
+        lr: The peak learning rate. The default is the optimizer's.
+        momentum: For SGD.
+        nesterov: Whether that momentum is Nesterov's.
+        betas: For Adam.
+        epsilon: For Adam and AdaGrad.
+        weight_decay: For every trained weight that no group sets otherwise.
+        clip_norm: The Euclidean norm to which a larger gradient is scaled down.
+        schedule: `constant`, `step`, `cosine` or `linear`.
+        warmup_steps: The steps over which the rate first rises.
+        decay_at: The steps after which the step schedule lowers the rate.
+        decay_factor: What it then multiplies the rate by.
+        device: Such as `cuda`, which gives each rank its own GPU. The default is the model's, or the CPU.
+        fallback: Globs for the operators that stay on the CPU.
+        tuning: Whether the graph is optimized for the CPU.
+        threads: For each rank. The default is its share of the cores.
+        strategy: How the ranks exchange gradients.
+        strategy_options: That strategy's options.
+        sync_batch_norm: Whether batch norm takes its statistics over all ranks.
+        stall_seconds: How long a rank waits for another before it ends the job.
+        checkpoint_every: The steps between checkpoints. With 0 there is one only at the end.
+        eval_every: The steps between evaluations. The default is an epoch.
+        train: Globs for the constants that should be trained after all.
+        lora: The rank of the adapters that are trained in place of the weights.
+        lora_layers: Globs for the layers that get one.
+        lora_alpha: Adapters are scaled by this over their rank.
+        lora_save: `merged` or `adapters`.
+        class_axis: The axis of the output along which the classes lie.
+        output_kind: Whether the output holds `logits` or `probabilities`.
+        ignore_label: The class number that an attached cross-entropy leaves out.
+        class_weights: One weight for each class, for the same.
+        label_smoothing: The part of each target that it spreads over all classes.
+        groups: For each glob, the `lr` and `weight_decay` of the weights that it matches.
+        validation_split: The part of the data that is set aside for validation.
+        monitor: The score that `keep_best` and `patience` follow: `loss`, `accuracy`, `min:METRIC` or `max:METRIC`.
+        keep_best: Whether the model and the checkpoint with the best score are kept in `best/`.
+        patience: How many evaluations without a better score end the run.
+        tensorboard: Whether event files are written to `tensorboard/`.
+
+    Raises:
+        UsageError: A value has the wrong type or is out of range, or two exclude each other.
+    """
+
+    loss: Loss | None = None
     output: str | None = None
     target: str | None = None
     freeze: Sequence[str] = ()
@@ -69,13 +127,38 @@ class Settings:
     lora_alpha: float | None = None
     lora_save: str = "merged"
 
+    class_axis: int | None = None
+    output_kind: str | None = None
+    ignore_label: int = -100
+    class_weights: Sequence[float] = ()
+    label_smoothing: float = 0.0
+    groups: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
+
+    validation_split: float | None = None
+    monitor: str = "loss"
+    keep_best: bool = False
+    patience: int | None = None
+    tensorboard: bool = False
+
     def __post_init__(self) -> None:
         for name in ("freeze", "train", "lora_layers", "fallback"):
             object.__setattr__(self, name, as_names(name, getattr(self, name)))
-        for name in ("decay_at", "betas"):
+        for name in ("decay_at", "betas", "class_weights"):
             require(name, getattr(self, name), Iterable, "a list of numbers")
             object.__setattr__(self, name, tuple(_number(f"an entry of {name}", x) for x in getattr(self, name)))
         require("strategy_options", self.strategy_options, Mapping, "a dict, such as {'k': 8}")
+        if isinstance(self.loss, Mapping):
+            weights = {term: _number("the weight of a loss", weight) for term, weight in self.loss.items()}
+            object.__setattr__(self, "loss", weights or None)
+        elif not (self.loss is None or isinstance(self.loss, str) or callable(self.loss)):
+            raise wrong_type("loss", self.loss, "a name, a function, or a dict of these with their weights")
+        wanted = "options for each glob, as in {'*.bias': {'weight_decay': 0}}"
+        require("groups", self.groups, Mapping, wanted)
+        for glob, options in self.groups.items():
+            require("the glob of a group", glob, str, wanted)
+            require(f"the group {glob!r}", options, Mapping, wanted)
+        groups = {glob: {key: _number(key, x) for key, x in options.items()} for glob, options in self.groups.items()}
+        object.__setattr__(self, "groups", groups)
         for each in fields(self):
             value = getattr(self, each.name)
             if each.type in (str, str | None):
@@ -93,7 +176,9 @@ class Settings:
                     yield f"`{name}=` has no effect with `{choice}={chosen!r}`."
 
     def _problems(self) -> Iterator[str]:
-        least = dict.fromkeys(("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every", "lora"), 1)
+        least = dict.fromkeys(
+            ("steps", "epochs", "batch_size", "accumulate", "threads", "eval_every", "lora", "patience"), 1
+        )
         for name, lowest in (least | dict.fromkeys(("seed", "warmup_steps", "checkpoint_every"), 0)).items():
             if (count := getattr(self, name)) is not None and (not isinstance(count, int) or count < lowest):
                 yield f"`{name}=` must be a whole number from {lowest} up, not {count!r}."
@@ -103,7 +188,11 @@ class Settings:
         for name in ("epsilon", "clip_norm", "stall_seconds", "lora_alpha"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 yield f"`{name}=` must be a number above 0, not {value}."
-        for name, value in (("momentum", self.momentum), *(("betas", beta) for beta in self.betas)):
+        for name, value in (
+            ("momentum", self.momentum),
+            ("label_smoothing", self.label_smoothing),
+            *(("betas", beta) for beta in self.betas),
+        ):
             if not 0 <= value < 1:
                 yield f"`{name}=` must be at least 0 and below 1, not {value}."
         if len(self.betas) != 2:
@@ -114,6 +203,19 @@ class Settings:
             yield "`nesterov=True` needs `optimizer='sgd'` and a `momentum=` above 0."
         if self.schedule not in SCHEDULES:
             yield f"there is no schedule named {self.schedule!r}. Choose one of: {', '.join(SCHEDULES)}."
+        if self.output_kind not in (None, "logits", "probabilities"):
+            yield f"`output_kind=` is logits or probabilities, not {self.output_kind!r}."
+        for name in ("class_axis", "ignore_label"):
+            if not isinstance(getattr(self, name), int | None):
+                yield f"`{name}=` must be a whole number, not {getattr(self, name)}."
+        if not all(0 <= weight < math.inf for weight in self.class_weights):
+            yield "`class_weights=` must be numbers from 0 up."
+        if self.validation_split is not None and not 0 < self.validation_split < 1:
+            yield f"`validation_split=` must be above 0 and below 1, not {self.validation_split}."
+        for glob, options in self.groups.items():
+            for key, value in options.items():
+                if key not in ("lr", "weight_decay") or not 0 <= value < math.inf:
+                    yield f"the group {glob!r} cannot have {key}={value}. Give it lr or weight_decay, from 0 up."
         if self.lora_save not in ("merged", "adapters"):
             yield f"`lora_save=` is merged or adapters, not {self.lora_save!r}."
         if self.lora is None and (self.lora_layers or self.lora_alpha or self.lora_save != "merged"):

@@ -1,26 +1,27 @@
 """All that changes as a model trains. A checkpoint holds this, and depends on neither the ranks nor the device."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from devplace.devices import Device
-from devplace.distributed import Communicator, Part, UpdateRule
-from devplace.distributed.strategy import BLOCK
+from devplace.distributed import Communicator, Part, ReplicaStrategy, UpdateRule
 from devplace.errors import TrainingError
 from devplace.tensors import Array
 from devplace.training.checkpoints import Checkpoint
 from devplace.training.job import Job
+from devplace.training.optim.groups import Updater
 from devplace.training.optim.resident import ResidentParameters
 from devplace.tuning import Layout
 
-# The state of a weight that gets no gradient decays into denormal numbers, which are slow on some processors.
-_FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-30
+if TYPE_CHECKING:
+    from devplace.runtime.ort import Tensor
 
 
 class Packing:
@@ -52,45 +53,70 @@ class Packing:
 
 
 class TrainState:
-    """The weights, the optimizer's slots, batch norm's running statistics and the step."""
+    """All that changes as a model trains, and so all that a checkpoint holds. Get one from `TrainStep.state`."""
 
-    def __init__(
+    def __init__(self, stored: Mapping[str, Array]) -> None:
+        self._stored = stored
+        self.waiting: Checkpoint | None = None
+        self.is_allocated = False
+        self.seconds = 0.0
+        self.notes: dict[str, Any] = {}
+        self.resident: ResidentParameters | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of updates so far."""
+        return self.strategy.steps if self.is_allocated else self.waiting.step if self.waiting else 0
+
+    @property
+    def weights(self) -> Mapping[str, Array]:
+        """Each weight and running statistic by its name, as a new array on the host in the model's own layout."""
+        return _Copies(self._stored, lambda: self._views("parameters") | self._views("statistics"))
+
+    @property
+    def slots(self) -> dict[str, Mapping[str, Array]]:
+        """Each of the optimizer's arrays of state, such as `velocity`, for each trained weight."""
+        names = self._optimizer.state_names if self.is_allocated else ()
+        return {name: _Copies({}, partial(self._views, f"slots/{name}")) for name in names}
+
+    @property
+    def flat_parameters(self) -> "Tensor":
+        return self.strategy.parameters if self.resident is None else self.resident.tensors[0]
+
+    def allocate(
         self,
         job: Job,
         communicator: Communicator,
         device: Device,
         packings: Mapping[str, Packing],
-        rate: Callable[[int], float],
+        updater: Updater,
         run: Mapping[str, Any],
     ) -> None:
-        self.samples, self.seconds = 0, 0.0
-        self.strategy, self.packings, self.rate = job.strategy(), packings, rate
+        self.strategy, self.packings, self.updater = job.strategy(), packings, updater
         self._optimizer, self._communicator, self._run = job.optimizer, communicator, run
         self._device = device if job.is_resident(self.strategy, device) else None
-        self.resident: ResidentParameters | None = None
         self.statistics = np.zeros(packings["statistics"].size, np.float32)
-        self.statistics_weight = 1.0
-        """Each rank keeps its own statistics. This is their part in the consensus."""
-        self._scratch = np.empty(BLOCK, np.float32)
+        # Each rank keeps its own statistics, which count in the consensus by the samples that it has seen.
+        self.usual_samples: int | None = None
+        self._samples_seen = 0
+        update = updater if self._device is None else self._update_resident
         size, slots = packings["parameters"].size, self._optimizer.state_names
-        rule = UpdateRule(size, slots, self._update, job.settings.clip_norm, self._device is not None)
-        self.strategy.start(communicator, rule)
+        self.strategy.start(communicator, UpdateRule(size, slots, update, job.settings.clip_norm, bool(self._device)))
+        self.is_allocated = True
 
-    @property
-    def step(self) -> int:
-        return self.strategy.steps
+    def add_up(self, array: Array) -> None:
+        # A sum over the ranks between two steps. Ranks that run ahead of each other must first meet.
+        may_meet = self.strategy.in_step or isinstance(self.strategy, ReplicaStrategy)
+        with contextlib.nullcontext() if may_meet else self.strategy.consensus():
+            self._communicator.allreduce(array)
 
-    @property
-    def weights(self) -> dict[str, Array]:
-        """Views of the parameters and the statistics, as the model stores them."""
-        if self.resident is not None:
-            self.resident.download()
-        flat = {"parameters": self.strategy.parameters, "statistics": self.statistics}
-        return {name: view for kind in flat for name, view in self.packings[kind].as_stored(flat[kind]).items()}
+    def take_statistics(self, values: Array, samples: int, *, synchronised: bool) -> None:
+        self._samples_seen += samples
+        self.statistics[...] = self._mean(values, min(samples, 1)) if synchronised else values
 
     @contextlib.contextmanager
     def consensus(self) -> Iterator[None]:
-        """Collective. Inside the block, every rank has the one model that is evaluated and saved."""
+        # Collective. Inside the block, every rank has the one model that is evaluated and saved.
         own = self.statistics.copy()
         with self.strategy.consensus():
             self.statistics[...] = self._mean_statistics()
@@ -99,8 +125,11 @@ class TrainState:
             finally:
                 self.statistics[...] = own
 
+    def changed_weights(self) -> dict[str, Array]:
+        return {name: view.copy() for name, view in (self._views("parameters") | self._views("statistics")).items()}
+
     def checkpoint(self) -> Checkpoint | None:
-        """Collective. On rank 0, copies of everything."""
+        # Collective. On rank 0, copies of everything.
         if self.resident is not None:
             self.resident.download()
         arrays = self.strategy.state() | {"statistics": self._mean_statistics()}
@@ -113,22 +142,32 @@ class TrainState:
                 f"the weights are not finite after step {self.step}, so training stops; the last checkpoint, if any, "
                 "is kept. Lower the learning rate, or clip the gradient."
             )
-        stored = {kind: Packing(packing.shapes) for kind, packing in self.packings.items()}
-        return Checkpoint(self.step, self.seconds, self._run, self._shapes(), _repacked(arrays, self.packings, stored))
+        arrays = _repacked(arrays, self.packings, {kind: Packing(each.shapes) for kind, each in self.packings.items()})
+        return Checkpoint(self.step, self.seconds, self._run, self._shapes(), arrays, copy.deepcopy(self.notes))
 
     def start_from(self, weights: Mapping[str, Array]) -> None:
-        """Collective. Rank 0's are read."""
         leads = self._communicator.rank == 0
         self._load({kind: packing.pack(weights) for kind, packing in self.packings.items()} if leads else {})
 
-    def restore(self, checkpoint: Checkpoint | None, path: Path) -> None:
-        """Collective. Rank 0 has the checkpoint. Raises if it is another run's."""
-        arrays = {}
-        if checkpoint is not None:
-            checkpoint.require_run(self._run, self._shapes(), path)
+    def restore(self, checkpoint: Checkpoint | None) -> None:
+        # Collective. Rank 0 has the checkpoint.
+        arrays, self.waiting = {}, None
+        if checkpoint is not None and self._communicator.rank == 0:
+            checkpoint.require_run(self._run, self._shapes())
             stored = {kind: Packing(checkpoint.shapes[kind]) for kind in self.packings}
             arrays, self.seconds = _repacked(checkpoint.arrays, stored, self.packings), checkpoint.seconds
         self._load(arrays)
+        self.notes = self._communicator.allgather(checkpoint and checkpoint.notes)[0]
+
+    def _views(self, name: str) -> dict[str, Array]:
+        kind = "statistics" if name == "statistics" else "parameters"
+        if not self.is_allocated:
+            return Packing(self.waiting.shapes[kind]).as_stored(self.waiting.arrays[name]) if self.waiting else {}
+        if self.resident is not None and kind == "parameters":
+            self.resident.download()
+        slots = {f"slots/{slot}": x for slot, x in zip(self._optimizer.state_names, self.strategy.slots, strict=True)}
+        flat = {"parameters": self.strategy.parameters, "statistics": self.statistics, **slots}
+        return self.packings[kind].as_stored(flat[name])
 
     def _shapes(self) -> dict[str, dict[str, list[int]]]:
         return {kind: packing.shapes for kind, packing in self.packings.items()}
@@ -144,21 +183,37 @@ class TrainState:
             self.resident = ResidentParameters(self.strategy, self._optimizer, self._device)
 
     def _mean_statistics(self) -> Array:
-        weighted = np.append(self.statistics, 1).astype(np.float64) * self.statistics_weight
-        if self.statistics.size:
-            self._communicator.allreduce(weighted)
-        return (weighted[:-1] / (weighted[-1] or 1)).astype(np.float32)
+        samples = self._samples_seen if self.usual_samples is None else self.usual_samples
+        return self._mean(self.statistics, samples)
 
-    def _update(self, part: Part, step: int, updates: int) -> None:
-        if self.resident is not None:
-            self.resident.update(part.gradient, self.rate(step), updates + 1)
-            return
-        count = len(part.parameters)
-        scratch = self._scratch[:count] if count <= BLOCK else np.empty(count, np.float32)
-        self._optimizer.update(part.parameters, part.gradient, part.slots, scratch, self.rate(step), updates + 1)
-        if updates % _FLUSH_EVERY == _FLUSH_EVERY - 1:
-            for slot in part.slots:
-                slot *= np.abs(slot, out=scratch) >= _FLUSH_BELOW
+    def _mean(self, values: Array, weight: int) -> Array:
+        """Over the ranks. Where none has any weight, they count alike."""
+        if not values.size:
+            return values
+        weighted = np.append(values, 1).astype(np.float64) * (weight or 2.0**-60)
+        self._communicator.allreduce(weighted)
+        return np.array(weighted[:-1] / weighted[-1], np.float32)
+
+    def _update_resident(self, part: Part, step: int, updates: int) -> None:
+        assert self.resident is not None
+        self.resident.update(part.gradient, self.updater.rate(step), updates + 1)
+
+
+class _Copies(Mapping[str, Array]):
+    """The arrays as they are when each is read. Those that change hide the stored ones."""
+
+    def __init__(self, stored: Mapping[str, Array], changing: Callable[[], Mapping[str, Array]]) -> None:
+        self._stored, self._changing = stored, changing
+
+    def __getitem__(self, name: str) -> Array:
+        changing = self._changing()
+        return np.array(changing[name] if name in changing else self._stored[name], order="C")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._changing(), *self._stored]))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
 
 
 def _repacked(arrays: Mapping[str, Array], old: Mapping[str, Packing], new: Mapping[str, Packing]) -> dict[str, Array]:

@@ -1,130 +1,367 @@
-"""One update of a model from a batch, on one rank or on each of many."""
+"""`TrainStep`: one update of a model from a batch, on one rank or on each of many."""
 
+import contextlib
 import json
+import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
+import onnx
 
 from devplace import tracing
-from devplace.data.loader import Batch
-from devplace.devices import Device
-from devplace.distributed import Communicator
-from devplace.errors import DevplaceWarning
-from devplace.runtime.ort import Tensor, providers, warn_of_surprises
-from devplace.training.checkpoints import FIXED, NOTED
-from devplace.training.job import Job
-from devplace.training.optim.schedules import schedule
-from devplace.training.passes.dropout import Masks
-from devplace.training.programs import ACCURACY, Pipeline, Programs
-from devplace.training.reports import Evaluation
+from devplace.arguments import as_path
+from devplace.data import model_metadata
+from devplace.data.loader import Arrays, Batch, IterableLoader, Ranks, one_epoch
+from devplace.data.sampler import share_of
+from devplace.devices import Device, Generator
+from devplace.distributed import Communicator, connect
+from devplace.errors import DataError, DevplaceWarning, FileError, UsageError
+from devplace.files import PathLike, writing_to
+from devplace.net import Model
+from devplace.runtime.ort import providers
+from devplace.tensors import InputSpecs
+from devplace.training.backward import Passes
+from devplace.training.checkpoints import CHECKPOINT, FIXED, NOTED, Checkpoint
+from devplace.training.feeds import Items, shared_example
+from devplace.training.job import Job, as_rank
+from devplace.training.model.source import Source
+from devplace.training.optim.groups import Updater, groups_of
+from devplace.training.optim.schedules import depends_on_length, schedule
+from devplace.training.plan import describe_task
+from devplace.training.programs import Programs
+from devplace.training.reports import Evaluation, Measure, Metric
+from devplace.training.settings import Settings
 from devplace.training.state import TrainState
-from devplace.training.task import LOSS, Task
+from devplace.training.task import Task
 
-# Ranks may differ in these and still take the same steps.
-_LOCAL_SETTINGS = ("device", "fallback", "threads", "stall_seconds")
+# Ranks may differ in these and still take the same steps. The loss is compared by its description.
+_LOCAL_SETTINGS = ("device", "fallback", "threads", "stall_seconds", "loss")
+_OF_THE_LOOP = "epochs batch_size shuffle checkpoint_every eval_every validation_split keep_best patience tensorboard"
 
 
 class TrainStep:
-    """`size` is this rank's usual number of samples, and `data` says what a checkpoint records of them."""
+    """Trains a model one batch at a time, in a loop of your own. The model that you pass is left as it is.
+
+    Under a launcher it joins the other ranks, and every rank must then call its methods in the same order. In a
+    `with` block, an exception on one rank ends the whole job. The graph is built from the first batch.
+
+    Args:
+        model: A Caffe2 `Model`, an `onnx.ModelProto`, or the path of either.
+        init: The weights of a Caffe2 net that is given as a path.
+        inputs: As for `to_onnx`.
+        rules: As for `to_onnx`.
+        generator: Takes the place of `seed`.
+        metrics: For `evaluate`: by name, a `Metric` or a function that takes the outputs and the batch as NumPy
+            arrays and gives a mean over its samples.
+        **settings: The fields of `Settings`. `steps` is the length of the schedule, and `accumulate` cuts each batch
+            into so many pieces to save memory.
+
+    Raises:
+        UsageError: A setting is unknown or wrong.
+        FileError: The model cannot be read.
+    """
+
+    state: TrainState
+    """The weights, the optimizer's state and the step."""
+    source: Source
+    communicator: Communicator
+    _passes: Passes | None
 
     def __init__(
-        self, job: Job, task: Task, communicator: Communicator, steps: int, size: int, data: Mapping[str, Any]
+        self,
+        model: Model | onnx.ModelProto | PathLike,
+        *,
+        init: PathLike | None = None,
+        inputs: InputSpecs | None = None,
+        rules: Sequence[PathLike] = (),
+        generator: Generator | None = None,
+        metrics: Mapping[str, Metric | Measure | str] | None = None,
+        **settings: Any,
     ) -> None:
-        self._task, self._communicator, self._size = task, communicator, size
-        settings, ranks = job.settings, communicator.size
+        job = Job(model, init, inputs, rules, generator, metrics, settings)
+        with as_rank(job.settings):
+            for name in _OF_THE_LOOP.split():
+                if getattr(job.settings, name) != getattr(Settings, name):
+                    warnings.warn(f"`{name}=` has no effect on a TrainStep: your loop decides it.", DevplaceWarning, 2)
+            self._open(job, as_released=False)
+
+    @classmethod
+    def of(cls, job: Job, *, as_released: bool) -> Self:
+        step = cls.__new__(cls)
+        step._open(job, as_released=as_released)
+        return step
+
+    def __enter__(self) -> Self:
+        self._exits.enter_context(self.communicator.guard())
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self.close()
+        self._exits.__exit__(*failure)
+
+    def __call__(self, batch: Any, *, lr: float | None = None) -> float:
+        """Take one step.
+
+        Args:
+            batch: This rank's samples, of any number and length: NumPy arrays or anything with DLPack, by name or as
+                a tuple of the inputs and then the target. A rank that has none passes `None`.
+            lr: The learning rate of this step, in place of the schedule's.
+
+        Returns:
+            The loss before the update, as the mean over the samples of all ranks.
+
+        Raises:
+            DataError: The batch does not fit the model, or no rank has a sample.
+            TrainingError: The loss or the gradient is not finite.
+        """
+        if lr is not None and not 0 <= lr < math.inf:
+            raise UsageError(f"`lr=` must be a number from 0 up, not {lr}.")
+        self.prepare(batch)
+        pieces = self._pieces(self._items.batch(batch, self.task, "the batch"))
+        batches = [each for each in self.ranks.share(pieces)[0] if each.total]
+        if not batches:
+            raise DataError("the batch has no samples on any rank. Leave it out.")
+        self.state.updater.given_lr = None if lr is None else float(lr)
+        return self.take(batches)[0]
+
+    def prepare(self, batch: Any) -> None:
+        """Build the graph from a batch without taking a step. The first step or evaluation does this by itself.
+
+        Args:
+            batch: As for a step.
+
+        Raises:
+            UsageError: The loss cannot be attached to the model, or is ambiguous.
+            DataError: The batch does not fit the model.
+        """
+        if self._is_closed:
+            raise UsageError("this TrainStep is closed. Use it inside its `with` block.")
+        if self.state.is_allocated:
+            return
+        job = self._job
+        with as_rank(job.settings, warns=False):
+            self._items = Items(self.source, job.settings, {})
+            samples = shared_example(
+                None if batch is None else self._items.arrays(batch), "the batch", self.communicator
+            )
+            task = Task(self.source, samples, job.settings, job.inputs, for_metrics=bool(job.metrics))
+            arrays = self._items.batch(batch, task, "the batch")
+            self.start(task, len(next(iter(self._pieces(arrays)[0].values()), ())), job.settings.steps, {})
+
+    def evaluate(self, batches: Any) -> Evaluation:
+        """Measure the model in inference mode, without changing it.
+
+        Args:
+            batches: One batch by name, or an iterable of batches. Ranks may have different numbers of them.
+
+        Returns:
+            The scores over the samples of all ranks.
+
+        Raises:
+            DataError: A batch does not fit the model, or there is none.
+        """
+        given = iter([batches] if batches is None or isinstance(batches, Mapping) else batches)
+        self.prepare(first := next(given, None))
+
+        def epoch(*_: int) -> Iterator[Arrays]:
+            fitted = (self._items.batch(each, self.task, "the batch") for part in ([first], given) for each in part)
+            return ({name: array.copy() for name, array in each.items()} for each in fitted if each)
+
+        return self.measure(one_epoch(IterableLoader(epoch, 1, self.ranks, "the validation data")))
+
+    def plan(self) -> dict[str, Any]:
+        """What was concluded about the model and the loss.
+
+        Returns:
+            Plain data: the loss, and each weight with whether it is trained and why.
+
+        Raises:
+            UsageError: There has been no batch yet.
+        """
+        return describe_task(self._job, self._started().task)
+
+    def save(self, path: PathLike) -> None:
+        """Write a checkpoint of the state, atomically. Rank 0 writes it.
+
+        Args:
+            path: A file, or a folder for `checkpoint.npz`.
+
+        Raises:
+            FileError: It cannot be written, or is a file of the model.
+            TrainingError: The weights are not finite.
+        """
+        file = self._checkpoint_file(path)
+        if checkpoint := self._started().state.checkpoint():
+            self._require_no_input([file])
+            checkpoint.write(file)
+        self.communicator.barrier()
+
+    def restore(self, path: PathLike) -> None:
+        """Go on from a checkpoint, which may come from any number of ranks, or from a `Trainer`.
+
+        Args:
+            path: A file, or a folder that holds `checkpoint.npz`. Before the first batch, every rank reads it.
+
+        Raises:
+            FileError: It is missing or damaged.
+            TrainingError: It belongs to another model or optimizer. Before the first batch, that batch raises this.
+        """
+        is_reader = self.communicator.rank == 0 or not self.state.is_allocated
+        checkpoint = Checkpoint.read(self._checkpoint_file(path)) if is_reader else None
+        if self.state.is_allocated:
+            self.load(checkpoint)
+            return
+        self.state.waiting = checkpoint
+        if checkpoint and checkpoint.is_of_first_release:
+            self.source, self._as_released = self._job.open(as_released=True), True
+
+    def model(self) -> Model | onnx.ModelProto:
+        """The trained model, ready for inference.
+
+        Returns:
+            A `Model` for a Caffe2 net, and an `onnx.ModelProto` for an ONNX model.
+
+        Raises:
+            UsageError: There has been no batch yet.
+        """
+        with self._started().state.consensus():
+            return self.source.result(self.state.changed_weights())
+
+    def save_model(self, folder: PathLike) -> None:
+        """Write the trained model as `Trainer` does, load it again, and check that it computes what was trained.
+
+        Args:
+            folder: Gets `model.onnx`, and for a Caffe2 net its nets too. Rank 0 writes them.
+
+        Raises:
+            FileError: A file cannot be written, or is one of the model that is being trained.
+            TrainingError: What was written gives other outputs.
+        """
+        folder = as_path("folder", folder)
+        with self._started().state.consensus(), tracing.span("write the results"):
+            if self.communicator.rank == 0:
+                self._require_no_input(folder / name for name in self.source.written)
+                with writing_to(folder):
+                    folder.mkdir(parents=True, exist_ok=True)
+                weights = self.state.changed_weights()
+                self.source.save(folder, weights, model_metadata(self.task.dataset))
+                self.task.verify(folder, weights)
+            self.communicator.barrier()
+
+    def close(self) -> None:
+        """Free the sessions. The state can still be read and saved."""
+        self._is_closed, self._passes = True, None
+
+    def start(self, task: Task, size: int, steps: int | None, data: Mapping[str, Any], is_counted: bool = True) -> None:
+        # Collective. `size` is this rank's usual number of samples, and `data` what a checkpoint records of them.
+        job, communicator, settings = self._job, self.communicator, self._job.settings
         device = providers.require(job.device(task.planned_device, communicator.local_rank, communicator.local_size))
-        generator = job.generator_for(device)
-        run = {name: value for name, value in vars(settings).items() if name in FIXED or name in NOTED}
-        run |= {"seed": generator.initial_seed, "lr": job.lr, "objective": task.objective.kind or "own", **data}
-        run |= {"loss_description": task.objective.description, "frozen_weights": task.checksum(task.trainable.frozen)}
+        generator, ranks = job.generator_for(device), communicator.size
+        run = self._record(task, generator, steps) | dict(data)
         if ranks > 1:
-            shared = {f"`{name}=`": value for name, value in vars(settings).items() if name not in _LOCAL_SETTINGS}
-            shared |= {"the kind of device": device.kind, "the seed": run["seed"], "the model": task.fingerprint()}
-            communicator.require_agreement(shared | {f"the {name}": value for name, value in data.items()})
-            self._warn_of_sharing(job, device)
-        self._masks = Masks(list(task.masks.values()), generator)
+            self._require_agreement(task, device, run, data)
+        task.warn_of_coupling(ranks, settings.accumulate)
         threads = settings.threads or (communicator.threads if ranks > 1 else None)
-        self._programs = Programs(task, settings, device, threads, ranks, size)
-        rate, run = schedule(settings, job.lr, steps), json.loads(json.dumps(run, default=str))
-        self.state = TrainState(job, communicator, device, self._programs.packings, rate, run)
-        self.state.start_from(task.arrays((*task.trainable.parameters, *task.trainable.statistics)))
-        # Synchronised statistics are the same on every rank that had samples, as the first always has.
-        self.state.statistics_weight = float(communicator.rank == 0) if self._programs.synchronised else size
-        self._programs.attach(self.state)
-        warn_of_surprises(*self._programs.get(size, training=True).programs)
-        self.stop_requested = self.stopping = False
+        programs = Programs(task, settings, device, generator, threads, ranks)
+        size = task.batch if isinstance(task.batch, int) else size or 1
+        packings = programs.packings(tuple((size, *x.shape[1:]) for x in task.fed(task.dataset.take([0])).values()))
+        groups = groups_of(task.trainable, settings, job.lr)
+        by_place = {packings["parameters"].slices[name].start: group for name, group in groups.items()}
+        updater = Updater(job.optimizer, job.lr, schedule(settings, steps), by_place)
+        self.task, waiting = task, self.state.waiting
+        self.state.allocate(job, communicator, device, packings, updater, json.loads(json.dumps(run, default=str)))
+        self._passes = Passes(task, programs, self.state)
+        self._passes.is_counted &= is_counted
+        if communicator.allgather(waiting is not None)[0]:
+            self.load(waiting)
+        else:
+            self.state.start_from(task.arrays((*task.trainable.parameters, *task.trainable.statistics)))
+            self.state.notes["shapes"] = communicator.allgather(programs.usual)
 
-    def __call__(self, *batches: Batch) -> float:
-        """Collective. One update from the mean over the samples of all these batches, on all ranks."""
-        strategy, total = self.state.strategy, sum(batch.total for batch in batches)
-        loss = 0.0
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        assert self._passes is not None
+        self.state.restore(checkpoint)
+        programs, earlier = self._passes.programs, self.state.notes.get("shapes", ())
+        if self.task.sizes_vary and len(earlier) == self.communicator.size:
+            usual = tuple(map(tuple, earlier[self.communicator.rank]))
+            programs.usual = usual if list(map(len, usual)) == list(map(len, programs.usual)) else programs.usual
+        self.state.notes["shapes"] = self.communicator.allgather(programs.usual)
+
+    def take(self, batches: Sequence[Batch], stop: bool = False) -> tuple[float, bool]:
+        # Collective. One update from batches that are fitted and placed. Gives the loss, and whether any rank stops.
+        assert self._passes is not None
+        size = total = 0
         for batch in batches:
-            earlier = None if batch is batches[0] else strategy.gradient.copy()
-            loss += self._backward(batch, batch.size / total)
-            self.state.samples += batch.total
-            if earlier is not None:
-                strategy.gradient += earlier
+            size, total = size + batch.size, total + batch.total
+        loss = self._passes.gradient(batches, total)
         with tracing.span("exchange and update"):
-            loss, self.stopping = strategy.step(loss, self.stop_requested, sum(b.size for b in batches) / total)
-        return loss
+            return self.state.strategy.step(loss, stop, size / total)
 
-    def evaluate(self, batches: Iterable[Batch]) -> Evaluation:
-        """Collective. The loss and the accuracy in inference mode."""
-        totals = np.zeros(3)
+    def measure(self, batches: Iterable[Batch]) -> Evaluation:
+        assert self._passes is not None
         with self.state.consensus(), tracing.span("evaluate"):
-            for batch in (batch for batch in batches if batch.size):
-                values = self._programs.values(batch.arrays)
-                self._run(self._programs.get(batch.size, training=False), values)
-                totals += batch.size * np.array([1, values[LOSS], values.get(ACCURACY, 0)])
-            self._communicator.allreduce(totals)
-        samples, loss, correct = totals.tolist()
-        return Evaluation(int(samples), loss / samples, correct / samples if self._task.objective.classes else None)
+            return self._passes.evaluate(batches, self._job.metrics)
 
-    def save_model(self, folder: Path) -> None:
-        """Collective."""
-        with self.state.consensus(), tracing.span("write the results"):
-            if self._communicator.rank == 0:
-                weights = {name: view.copy() for name, view in self.state.weights.items()}
-                self._task.source.save(folder, weights, self._task.columns)
+    def _open(self, job: Job, *, as_released: bool) -> None:
+        self._job, self._as_released, self._is_closed = job, as_released, False
+        self.communicator = connect(job.settings.stall_seconds)
+        self.source = job.open(as_released=as_released)
+        self.state = TrainState(self.source.weights)
+        self.ranks = Ranks(self.communicator.rank, self.communicator.size, self.state.add_up)
+        self._passes = None
+        self._exits = contextlib.ExitStack()
 
-    def _backward(self, batch: Batch, weight: float) -> float:
-        """Fill the strategy's gradient with the batch's part of the step's, and give its part of the loss."""
-        programs = self._programs
-        if not batch.size:
-            self.state.strategy.gradient[...] = 0
-            pipeline = programs.get(self._size, training=True)
-            for stage, program in zip(pipeline.stages, pipeline.programs, strict=True):
-                self._add_up({name: np.zeros(program.outputs[name].shape, np.float32) for name in stage.sums})
-            return 0.0
-        programs.seed[...] = weight
-        masks = self._masks.draw(self.state.samples + batch.offset, batch.size, self.state.step)
-        with tracing.span("forward and backward", samples=batch.size):
-            self._run(programs.get(batch.size, training=True), programs.values({**batch.arrays, **masks}))
-        self.state.statistics[...] = programs.next_statistics
-        return programs.loss.item() * weight
+    def _started(self) -> Self:
+        if not self.state.is_allocated:
+            raise UsageError("the first batch decides what trains, and there has been none. Call prepare(batch) first.")
+        return self
 
-    def _run(self, pipeline: Pipeline, values: dict[str, Tensor]) -> None:
-        for index in pipeline.run(values):
-            if sums := pipeline.stages[index].sums:
-                values.update(self._add_up({name: np.asarray(values[name]) for name in sums}))
-            elif len(pipeline.stages) > 1 and not self._programs.synchronised:
-                self.state.strategy.ready(self._programs.ready_from[index])
+    def _pieces(self, arrays: Arrays) -> list[Arrays]:
+        if (count := self._job.settings.accumulate) == 1:
+            return [arrays]
+        rows = (share_of(len(next(iter(arrays.values()), ())), piece, count) for piece in range(count))
+        return [{name: array[each.start : each.stop] for name, array in arrays.items()} for each in rows]
 
-    def _add_up(self, parts: Mapping[str, Any]) -> dict[str, Tensor]:
-        """The sums over all ranks, which travel in one message."""
-        if not parts:
-            return {}
-        packed = np.concatenate([part.ravel() for part in parts.values()])
-        self._communicator.allreduce(packed)
-        pieces = np.split(packed, np.cumsum([part.size for part in parts.values()]))
-        return {name: piece.reshape(part.shape) for (name, part), piece in zip(parts.items(), pieces, strict=False)}
+    def _record(self, task: Task, generator: Generator, steps: int | None) -> dict[str, Any]:
+        """What a checkpoint keeps of the run, to tell it from another."""
+        settings = self._job.settings
+        compared = {*FIXED, *NOTED}.difference(_OF_THE_LOOP.split())
+        return {name: value for name, value in vars(settings).items() if name in compared} | {
+            "seed": generator.initial_seed,
+            "lr": self._job.lr,
+            "schedule_steps": steps if depends_on_length(settings) else None,
+            "objective": task.objective.kind,
+            "loss_description": task.objective.description,
+            "graph": task.graph_checksum,
+            "frozen_weights": task.checksum(task.trainable.frozen),
+            "weight_rules": 1 if self._as_released else 2,
+        }
 
-    def _warn_of_sharing(self, job: Job, device: Device) -> None:
-        count = self._communicator.local_size
-        last = job.device(self._task.planned_device, count - 1, count)
-        if device.kind == "cuda" and ":" not in (job.settings.device or "") and last.index < count - 1:
-            message = f"this host has fewer GPUs than its {count} ranks, so some ranks share one."
+    def _require_agreement(self, task: Task, device: Device, run: Mapping[str, Any], data: Mapping[str, Any]) -> None:
+        settings = self._job.settings
+        shared = {f"`{name}=`": value for name, value in vars(settings).items() if name not in _LOCAL_SETTINGS}
+        shared |= {"the kind of device": device.kind, "the seed": run["seed"], "the loss": run["loss_description"]}
+        weights = task.checksum((*task.trainable.parameters, *task.trainable.statistics))
+        shared["the model"] = f"{run['graph']}, weights of {weights} and frozen ones of {run['frozen_weights']}"
+        self.communicator.require_agreement(shared | {f"the {name}": value for name, value in data.items()})
+        if task.objective.gathers and not self._job.strategy().in_step:
+            raise UsageError(
+                f"all_gather needs ranks that are in step, and under {settings.strategy} they are not. Use allreduce."
+            )
+        if device.kind != "cuda" or ":" in (settings.device or ""):
+            return
+        if len(set(self.communicator.allgather(providers.identity(device)))) < self.communicator.size:
+            message = "a host has fewer GPUs than ranks, so some ranks share one."
             warnings.warn(message, DevplaceWarning, stacklevel=2)
+
+    def _require_no_input(self, files: Iterable[Path]) -> None:
+        for file in files:
+            if file.exists() and any(each.exists() and file.samefile(each) for each in self.source.files):
+                raise FileError(f"{file} is one of the inputs, and would be overwritten. Choose another output.")
+
+    @staticmethod
+    def _checkpoint_file(path: PathLike) -> Path:
+        file = as_path("path", path)
+        return file / CHECKPOINT if file.is_dir() else file

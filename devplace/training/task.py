@@ -1,207 +1,277 @@
-"""A model, a loss and a dataset, checked against each other and made into one forward graph."""
+"""A model, a loss and some samples, checked against each other and made into one forward graph for all shapes."""
 
-import math
+import contextlib
 import warnings
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from devplace import tracing
 from devplace.data import Dataset
+from devplace.data.conforming import conform
+from devplace.data.dataset import column_for
 from devplace.data.samples import Samples
 from devplace.devices import CPU, Device
-from devplace.errors import DataError, DevplaceWarning, UsageError, suggestion
+from devplace.errors import DataError, DevplaceError, DevplaceWarning, TrainingError
 from devplace.files import array_chunks
-from devplace.graph import Builder, metadata
+from devplace.graph import Builder, Value, metadata
 from devplace.graph.nodes import describe
 from devplace.tensors import Array, InputSpecs, TensorSpec
-from devplace.training import losses
-from devplace.training.losses import Classes, Objective
-from devplace.training.model.source import Labelled, Source
+from devplace.training.losses import AROUND
+from devplace.training.model.source import Source
 from devplace.training.model.trainable import find_trainable
-from devplace.training.passes import sizing
+from devplace.training.objective.attaching import Target
+from devplace.training.objective.building import COUNTS, MEANS, build_objective
+from devplace.training.objective.numpy_functions import graph_type
+from devplace.training.objective.terms import OWN, choose_terms, find_target, predictions
+from devplace.training.passes.batch import BATCH
+from devplace.training.passes.dropout import find_dropouts
+from devplace.training.passes.shapes import with_shapes
+from devplace.training.passes.statistics import lone_value_norms
+from devplace.training.probe import Probe
 from devplace.training.settings import Settings
 
-LOSS = "training/loss"
+PROBED_SAMPLES = 3
 
-_TARGET_NAMES = ("label", "labels", "target", "targets", "y")
 _LABELS_AT_A_TIME = 1 << 22
 _ANY_FLOATS = TensorSpec(np.dtype(np.float32), None)
 
 
 class Task:
-    def __init__(self, source: Source, samples: Samples, settings: Settings, given: InputSpecs, ranks: int) -> None:
-        self.source = source
-        kind, root = _choose_loss(source, settings)
-        labelled = source.labelled(root) if kind is None else None
-        outputs = list(dict.fromkeys([root, *([labelled.scores] if labelled else [])]))
-        inputs = source.inputs(outputs, samples, given)
-        target = "" if kind is None else settings.target or _find_target(samples, inputs)
-        dataset = samples.fit({**inputs, **({target: _ANY_FLOATS} if target and target not in inputs else {})})
-        self.columns = dataset.specs
-        """What the graph is fed with."""
-        self._model, weights = source.forward({name: self.columns[name] for name in inputs}, outputs)
-        self.planned_device = _take_plan(self._model.graph)
+    """`for_metrics` keeps all the model's predictions and all the data's arrays, and not only what the loss reads."""
 
-        size = sizing.fixed_batch(self._model) or math.ceil(min(settings.batch_size, len(dataset)) / ranks)
-        g = sizing.sized(self._model, self.columns, size)
-        if kind is None:
-            self.objective = _own_loss(g, root, labelled)
-            if (parts := ranks * settings.accumulate) > 1 and losses.is_sum(g[root]):
-                message = (
-                    f"the loss {root!r} ends in a sum. Ranks and accumulated batches are averaged, so a sum over the "
-                    f"batch and its gradient come out {parts} times smaller than in one batch. Make it a mean."
-                )
-                warnings.warn(message, DevplaceWarning, stacklevel=2)
-        else:
-            kind = kind or _guess_loss(g, root, target, samples, self.columns[target], size)
-            self.objective, dtype = losses.attach(kind, g[root], size, target, self.columns[target])
-            if target not in inputs:
-                self.columns[target] = self.columns[target]._replace(dtype=dtype)
-        self.dataset = dataset.fit(self.columns)
+    def __init__(
+        self, source: Source, samples: Samples, settings: Settings, given: InputSpecs, *, for_metrics: bool = False
+    ) -> None:
+        self.source, self.sizes_vary, self.for_metrics = source, samples.varies, for_metrics
+        terms = choose_terms(source, settings)
+        labelled = [each for term in terms if term.kind == OWN and (each := source.labelled(term.outputs[0]))]
+        named = [*(name for term in terms for name in term.outputs), *(each.scores for each in labelled)]
+        self.outputs = list(dict.fromkeys([*named, *(predictions(source) if for_metrics else ())]))
+        inputs = source.inputs(self.outputs, samples, given)
+        terms = [t._replace(target=t.target or find_target(samples, inputs)) if t.is_attached else t for t in terms]
+        targets = {term.target: _ANY_FLOATS for term in terms if term.target and term.target not in inputs}
+        dataset = samples.fit({**inputs, **targets})
+        found = {name: dataset.specs[name] for name in inputs}
+        forward = source.forward(inputs if samples.varies else found, self.outputs)
+        self.planned_device = _take_plan(forward.model.graph)
+        weights = {name for name, weight in forward.weights.items() if weight.kind != "constant"}
+        self.graph_checksum = _structure_checksum(forward.model.graph, weights)
+        self._fixed = forward.fixed_batch
+        self.batch: int | str = self._fixed[0] if self._fixed else BATCH
+        """The first size of each input."""
 
-        graph = self._model.graph
-        value = ir.convenience.create_value_mapping(graph, include_subgraphs=False)[self.objective.value]
-        self.trainable = find_trainable(graph, value, weights, settings.freeze)
-        self.masks = sizing.mask_inputs(self._model, self.columns, self.trainable.dropouts, size)
-        _warn_of_nested_layers(graph)
+        count = self._fixed[0] if self._fixed else PROBED_SAMPLES
+        rows = np.arange(count) % len(dataset)
+        example = dataset.take(rows)
+        shapes = {name: self._declared(spec) for name, spec in found.items()}
+        g = with_shapes(forward.model, shapes, self.outputs)
+        columns = _Columns(g, self, samples, found, example)
+        probe = Probe({name: example[name] for name in inputs}, count, settings.threads or 1)
+        self.objective = build_objective(g, terms, labelled, weights, columns, probe, settings)
+        if for_metrics:
+            columns.add_the_rest()
+        self.columns, self.feeds = columns.specs, columns.feeds
+        """The arrays that a batch must have, and which of them feeds each input of the graph."""
+        self.dataset = (dataset if list(self.columns) == list(dataset.specs) else samples).fit(self.columns)
+        self._example = self.dataset.take(rows)
+        self._probe = Probe(self.fed(self._example), count, settings.threads or 1)
 
-    def sized(self, size: int, variables: Iterable[str]) -> Builder:
-        """The graph for `size` samples, with no outputs yet. These weights, and the target, are inputs."""
-        g = sizing.sized(self._model, self.columns, size, variables)
-        declared = {value.name for value in g.model.graph.inputs}
-        for name, spec in self.columns.items():
-            if name not in declared:
-                g.input(name, spec.dtype, sizing.sized_shape(spec, size))
-        return g
+        self.model = g.finish()
+        self.trainable = find_trainable(self.model.graph, g[MEANS].ir, forward.weights, settings.freeze)
+        self.dropouts = find_dropouts(g, self.trainable.dropouts)
+        self.lone_value_norms = lone_value_norms(g, self.trainable.batch_norms)
+        _warn_of_nested_layers(self.model.graph)
+        source.require_savable(self.trainable, self.outputs)
+
+    def fed(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
+        """A batch under the names of the graph's inputs."""
+        return {name: arrays[column] for name, column in self.feeds.items()}
+
+    def fit(self, arrays: Mapping[str, Array], name: str = "the batch") -> dict[str, Array]:
+        """The columns of one batch, with their types, and with their shapes and targets checked."""
+        fitted = {key: conform(key, arrays[column_for(key, arrays, name)], spec) for key, spec in self.columns.items()}
+        if len(sizes := {len(array): key for key, array in fitted.items()}) > 1:
+            told = ", ".join(f"{key!r} has {size}" for size, key in sizes.items())
+            raise DataError(f"the arrays of {name} differ in their number of samples: {told}. Put the batch first.")
+        self.require_sizes(sizes)
+        self.check_targets(fitted, name)
+        return fitted
+
+    def check_targets(self, arrays: Mapping[str, Array], name: str, first: int = 0) -> bool:
+        """Raise if the loss cannot take these targets. Tells whether it ignores any."""
+        ignores = False
+        for check in self.objective.checks:
+            values, wrong = check.wrong(targets := arrays[self.feeds[check.input]])
+            if wrong.any():
+                place = tuple(np.argwhere(wrong)[0])
+                problem = check.problem.format(value=f"{values[place]:g}", sample=first + place[0])
+                raise DataError(f"{name}, in {self.feeds[check.input]!r}: {problem}")
+            ignores |= check.ignored is not None and bool((targets == check.ignored).any())
+        return ignores
+
+    def check_dataset(self, dataset: Dataset, rows: range) -> bool:
+        """As `check_targets`, for these samples. Their other arrays are not read."""
+        if not self.objective.checks:
+            return False
+        targets = dataset.select(dict.fromkeys(self.feeds[check.input] for check in self.objective.checks))
+        stride = max(1, _LABELS_AT_A_TIME // max(1, sum(array.size for array in targets.take([0]).values())))
+        pieces = (rows[start : start + stride] for start in range(0, len(rows), stride))
+        return sum(self.check_targets(targets.take(np.asarray(piece)), dataset.name, piece[0]) for piece in pieces) > 0
 
     def require_sizes(self, sizes: Iterable[int]) -> None:
-        """Raise now if the model cannot take one of these numbers of samples."""
-        if sizing.fixed_batch(self._model) is not None:
-            for size in filter(None, sizes):
-                self.sized(size, ())
-
-    def held_out(self, samples: Samples) -> Dataset:
-        dataset = samples.fit(self.columns)
-        if dataset.classes and self.dataset.classes and dataset.classes != self.dataset.classes:
-            raise DataError(
-                f"{dataset.name} and {self.dataset.name} have folders for different classes, so their labels "
-                "differ in meaning. Give both the same folders."
-            )
-        return dataset
-
-    def check_labels(self, dataset: Dataset, rows: range) -> None:
-        """Raise if one of these samples has a label that is not a class of the net."""
-        if (classes := self.objective.classes) is None:
-            return
-        labels = dataset.select([classes.labels])
-        stride = max(1, _LABELS_AT_A_TIME // labels.take([0])[classes.labels].size)
-        for start in range(rows.start, rows.stop, stride):
-            values = labels.take(np.arange(start, min(start + stride, rows.stop)))[classes.labels]
-            if (wrong := ((values < 0) | (values >= classes.count)) & (values != classes.ignored)).any():
-                place = tuple(np.argwhere(wrong)[0])
-                raise DataError(
-                    f"{dataset.name}: the label {values[place]} of sample {start + place[0]} is out of "
-                    f"range: the net has {classes.count} classes, so labels run from 0 to "
-                    f"{classes.count - 1}. Renumber the labels, or give the net a new head with `devplace edit`."
+        """Raise if the model cannot take one of these numbers of samples."""
+        for size in sizes if self._fixed else ():
+            if self._fixed and size not in (0, self._fixed[0]):
+                raise TrainingError(
+                    f"the model takes batches of exactly {self._fixed[0]}, as {self._fixed[1]}, and a rank "
+                    f"would get {size} samples. Export it with a dynamic batch size, or give each rank "
+                    f"{self._fixed[0]} at a time and use `accumulate=`."
                 )
+
+    def warn_of_coupling(self, ranks: int, accumulate: int) -> None:
+        """Warn if the loss of a batch is not the weighted mean of the losses of its parts."""
+        parts = accumulate * (1 if self.objective.gathers else ranks)
+        if parts == 1 or self._fixed:
+            return
+        self.check_targets(self._example, self.dataset.name)
+        run, example = self._probe.of(self.model, self._values([MEANS, COUNTS])), self._probe.example
+        cuts = (slice(None), slice(1), slice(1, None))
+        whole, *pieces = (
+            run({AROUND: np.zeros(2, np.int64)} | {k: x[cut] for k, x in example.items()}) for cut in cuts
+        )
+        joined = sum(each[MEANS] * each[COUNTS] for each in pieces) / np.maximum(sum(e[COUNTS] for e in pieces), 1e-30)
+        if np.allclose(joined, whole[MEANS], 1e-3, 1e-7) or not np.isfinite(whole[MEANS]).all():
+            return
+        if np.allclose(sum(each[MEANS] for each in pieces), whole[MEANS], 1e-3, 1e-7):
+            problem = (
+                "ends in a sum. Ranks and accumulated batches are averaged, so a sum over the batch and its gradient "
+                f"come out {parts} times smaller than in one batch. Make it a mean."
+            )
+        else:
+            problem = (
+                "couples the samples of a batch: it is not the mean of its parts. Each rank and each accumulated batch "
+                "sees only its own samples, so it differs from the loss of one large batch. Between ranks, a loss "
+                "function can join them with devplace.training.losses.all_gather."
+            )
+        warnings.warn(f"the loss, {self.objective.description}, {problem}", DevplaceWarning, stacklevel=2)
+
+    def count(self, fed: Mapping[str, Array]) -> Array:
+        """How many things each of the loss's means is over, without running the model."""
+        return self._counter(fed)[COUNTS]
+
+    def verify(self, folder: Path, weights: Mapping[str, Array]) -> None:
+        """Raise unless the model that was saved there computes what the forward graph does with these weights."""
+        outputs = self._probe.of(self.model, self._values(self.outputs), weights)(self._probe.example)
+        with tracing.paused():
+            self.source.verify(folder, self._probe.example, outputs)
 
     def arrays(self, names: Iterable[str]) -> dict[str, Array]:
         """These weights as the model came with them."""
-        tensors = {name: self._model.graph.initializers[name].const_value for name in names}
+        tensors = {name: self.model.graph.initializers[name].const_value for name in names}
         return {name: tensor.numpy() for name, tensor in tensors.items() if tensor is not None}
 
     def shapes(self, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
         return {name: array.shape for name, array in self.arrays(names).items()}
 
     def checksum(self, names: Iterable[str]) -> str:
-        total = 0
-        for array in self.arrays(sorted(names)).values():
-            for chunk in array_chunks(array):
-                total = zlib.crc32(chunk.view(np.uint8).data, total)
-        return f"checksum {total:08x}"
+        return f"checksum {_checksum(self.arrays(sorted(names)).values()):08x}"
 
-    def fingerprint(self) -> str:
-        """Of the graph and all of its weights."""
-        graph = self._model.graph
-        nodes = [
-            (node.op_type, [v and v.name for v in node.inputs], *map(str, node.attributes.values())) for node in graph
-        ]
-        structure = zlib.crc32(ascii(nodes).encode())
-        return f"{len(nodes)} nodes ({structure:08x}), weights of {self.checksum(graph.initializers)}"
+    @cached_property
+    def _counter(self) -> Callable[[Mapping[str, Array]], dict[str, Array]]:
+        return self._probe.of(self.model, self._values([COUNTS]))
+
+    def _values(self, names: Iterable[str]) -> list[ir.Value]:
+        outputs = {value.name: value for value in self.model.graph.outputs}
+        return [outputs[name] for name in names]
+
+    def _declared(self, spec: TensorSpec) -> tuple[int | str | None, ...]:
+        return (self.batch, *(None if self.sizes_vary else size for size in (spec.shape or ())[1:]))
 
 
-def _choose_loss(source: Source, settings: Settings) -> tuple[str | None, str]:
-    """The kind of loss to attach, and to which blob. None for a loss of the net; empty where the data must tell."""
-    loss = settings.loss
-    if loss is None and settings.output is None and settings.target is None and (own := source.losses()):
-        if len(own) > 1:
-            raise UsageError(f"{source.name} has several losses: {_listed(own)}. Choose one with --loss.")
-        loss = own[0]
-    if loss is not None and (loss not in losses.ATTACHED or (loss in source.blobs and settings.output is None)):
-        if loss not in source.blobs:
-            hint = suggestion(loss, [*source.blobs, *losses.ATTACHED]) or " Give a blob, cross-entropy or mse."
-            raise UsageError(f"the loss {loss!r} is not a blob of {source.name}.{hint}")
-        if settings.output is not None or settings.target is not None:
-            raise UsageError(
-                f"the loss {loss!r} is the net's own, so it takes no --output or --target. Leave them out."
-            )
-        return None, loss
-    outputs = [name for name in source.outputs if name not in source.losses()]
-    if settings.output is None and len(outputs) != 1:
-        raise UsageError(
-            f"{source.name} has the outputs {_listed(outputs) or 'of a loss only'}. "
-            "Name the one to train with --output, or name a loss of the net with --loss."
-        )
-    output = settings.output or outputs[0]
-    if output not in source.blobs:
-        raise UsageError(f"the output {output!r} is not a blob of {source.name}.{suggestion(output, source.blobs)}")
-    return loss or "", output
+class _Columns:
+    """The arrays of the data that the graph reads: at first the model's inputs, and then what the loss asks for."""
+
+    def __init__(
+        self, g: Builder, task: Task, samples: Samples, inputs: Mapping[str, TensorSpec], example: Mapping[str, Array]
+    ) -> None:
+        self._g, self._task, self._samples, self._example = g, task, samples, example
+        self.sizes_vary, self.feeds = samples.varies, {name: name for name in inputs}
+        self.specs = {name: _spec_of(g[name], spec) for name, spec in inputs.items()}
+        self.names: Sequence[str] = list(dict.fromkeys([*inputs, *samples.columns]))
+
+    def value(self, name: str, dtype: type | None = None) -> Value:
+        if name in self.feeds:
+            return self._g[name].cast(dtype or self._g[name].dtype)
+        # The data's name may be a blob's too, as when the model's output and its target are both `y`.
+        fed = f"training/target {name}"
+        if fed not in self.feeds:
+            spec = self.specs[name] = self._stored(name, dtype)
+            sizes = enumerate((spec.shape or ())[1:], 1)
+            self._g.input(fed, spec.dtype, [self._task.batch, *(size or f"{fed} {axis}" for axis, size in sizes)])
+            self.feeds[fed] = name
+        return self._g[fed].cast(dtype or self._g[fed].dtype)
+
+    def target(self, name: str) -> Target:
+        def holds_floats() -> bool:
+            return (stored := self._samples.stored(name, 1, decode=True)) is not None and stored.dtype.kind == "f"
+
+        return Target(name, self._example[name].astype(np.float32), holds_floats, lambda dtype: self.value(name, dtype))
+
+    def add_the_rest(self) -> None:
+        for name in self._samples.columns:
+            if all(name != taken.rpartition("/")[2] for taken in self.specs):
+                with contextlib.suppress(DevplaceError):
+                    self.specs[name] = self._stored(name, None)
+
+    def _stored(self, name: str, dtype: type | None) -> TensorSpec:
+        if dtype is not None:
+            stored: TensorSpec | None = TensorSpec(np.dtype(dtype), self._example[name].shape)
+        else:
+            stored = self._samples.stored(name, self._samples.columns.index(name), decode=True)
+        if stored is None or stored.dtype.kind not in "biuf":
+            raise DataError(f"{name!r} of {self._samples.name} holds no numbers. Convert it.")
+        sizes = (None if self.sizes_vary else size for size in (stored.shape or ())[1:])
+        return TensorSpec(stored.dtype if dtype else graph_type(stored.dtype), (BATCH, *sizes))
 
 
-def _find_target(samples: Samples, inputs: Mapping[str, TensorSpec]) -> str:
-    fed = {*inputs, *(name.rpartition("/")[2] for name in inputs)}
-    spare = [name for name in samples.columns if name not in fed]
-    if likely := [name for name in _TARGET_NAMES if name in spare] or (spare if len(spare) == 1 else []):
-        return likely[0]
-    samples.fit(inputs)  # If the inputs are missing too, that is the better message.
-    raise DataError(
-        f"cannot tell which array of {samples.name} the net should predict: it has {_listed(samples.columns)}. "
-        "Name one `label`, or choose one with --target."
+def _spec_of(value: Value, found: TensorSpec) -> TensorSpec:
+    return TensorSpec(found.dtype, (BATCH, *(size if isinstance(size, int) else None for size in value.shape[1:])))
+
+
+def _checksum(arrays: Iterable[Array], total: int = 0) -> int:
+    for array in arrays:
+        for chunk in array_chunks(array):
+            total = zlib.crc32(chunk.view(np.uint8).data, total)
+    return total
+
+
+def _structure_checksum(graph: ir.Graph, weights: Collection[str]) -> str:
+    """Of the operators, their wiring and their constants. Names and copies, which placing changes, do not count."""
+    numbers: dict[ir.Value | None, int] = {}
+    nodes = []
+    for node in graph.all_nodes():
+        read = [numbers.setdefault(value, len(numbers)) for value in node.inputs]
+        if node.op_type == "Identity":
+            numbers[node.outputs[0]] = read[0]
+            continue
+        plain = (each for each in node.attributes.values() if each.type != ir.AttributeType.GRAPH)
+        nodes.append((node.op_type, read, sorted(f"{each.name}={_content(each.value)}" for each in plain)))
+    order = {number: place for place, number in enumerate(dict.fromkeys(n for _, read, _ in nodes for n in read))}
+    text = ascii([(op_type, [order[number] for number in read], settings) for op_type, read, settings in nodes])
+    constants = (
+        value for value in numbers if value is not None and value.is_initializer() and value.name not in weights
     )
+    arrays = (value.const_value.numpy() for value in constants if value.const_value is not None)
+    return f"{len(nodes)} nodes with the checksum {_checksum(arrays, zlib.crc32(text.encode())):08x}"
 
 
-def _guess_loss(g: Builder, output: str, target: str, samples: Samples, column: TensorSpec, size: int) -> str:
-    shape = g[output].known_shape or ()
-    if losses.is_softmax(g[output]) or math.prod(sizing.sized_shape(column, size)) != math.prod(
-        dim for dim in shape if isinstance(dim, int)
-    ):
-        return losses.CROSS_ENTROPY
-    stored = samples.stored(target, 1, decode=True)
-    if stored is None or stored.dtype.kind != "f":
-        raise UsageError(
-            f"{target!r} has a whole number for each value of {output!r}, which may be meant in two ways. "
-            "Pass --loss mse or --loss cross-entropy."
-        )
-    return losses.MSE
-
-
-def _own_loss(g: Builder, name: str, labelled: Labelled | None) -> Objective:
-    loss = g[name]
-    if loss.dtype.kind != "f":
-        raise UsageError(f"the loss {name!r} is {loss.spec}, and a loss must be a float. Choose another.")
-    if losses.is_softmax(loss):
-        raise UsageError(
-            f"{name!r} comes from a Softmax, so it is a prediction and not a loss. To train it against the labels, "
-            "name it with --output instead."
-        )
-    classes = None
-    if labelled and isinstance(count := g[labelled.scores].dim(labelled.axis), int):
-        fits = g[labelled.scores].size() == count * g[labelled.labels].size()
-        classes = Classes(labelled.scores, labelled.axis, count, labelled.labels, labelled.ignored) if fits else None
-    is_single = loss.known_shape is not None and all(dim == 1 for dim in loss.known_shape)
-    return Objective(None, name, f"{'' if is_single else 'the mean of '}the blob {name!r}", classes=classes)
+def _content(value: object) -> object:
+    return zlib.crc32(value.tobytes()) if isinstance(value, ir.TensorProtocol) else value
 
 
 def _take_plan(graph: ir.Graph) -> Device | None:
@@ -220,7 +290,3 @@ def _warn_of_nested_layers(graph: ir.Graph) -> None:
         if node.graph is not graph and node.op_type in ("Dropout", "BatchNormalization"):
             message = f"{describe(node)} is inside a branch or a loop, where it stays in inference mode."
             warnings.warn(message, DevplaceWarning, stacklevel=2)
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, list(names)[:10]))

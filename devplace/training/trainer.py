@@ -1,58 +1,85 @@
 """`Trainer`. ONNX and ONNX Runtime are imported only by the processes that train, not by one that starts ranks."""
 
-import contextlib
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from devplace import tracing
 from devplace.arguments import as_path, require, wrong_type
 from devplace.devices import Generator
-from devplace.distributed import Communicator, connect, spawn
+from devplace.distributed import Communicator, spawn
 from devplace.distributed.launchers import must_launch
-from devplace.errors import DevplaceWarning, UsageError
+from devplace.errors import UsageError
 from devplace.files import PathLike
-from devplace.garbage import rare_collections
-from devplace.training.job import Job
-from devplace.training.reports import Progress, Result
+from devplace.training.callbacks.best import Monitor
+from devplace.training.callbacks.tensorboard import require_tensorboard
+from devplace.training.job import Job, as_rank
+from devplace.training.reports import Measure, Metric, Progress, Result
+from devplace.training.run import Callback
+from devplace.training.settings import Settings
 
 if TYPE_CHECKING:
     import onnx
 
-    from devplace.data import Dataset, ImageOptions
-    from devplace.data.samples import Data
+    from devplace.data import ImageOptions
     from devplace.net import Model
     from devplace.tensors import InputSpecs
-    from devplace.training.task import Task
+    from devplace.training.fitting import Course
+    from devplace.training.model.source import Source
 
 
 class Trainer:
-    """Trains a Caffe2 net or an ONNX model, which is left as it is. The other keywords are the fields of `Settings`.
+    """Trains a Caffe2 net or an ONNX model on a dataset. The model that you pass is left as it is.
 
-    `model` may be a path; `init` then names the weights of a Caffe2 net. `data` and `eval_data` are paths, datasets or
-    arrays by name. `generator` takes the place of `seed`. `inputs` and `rules` are as for `to_onnx`.
+    Args:
+        model: A Caffe2 `Model`, an `onnx.ModelProto`, or the path of either.
+        data: A path, a `Dataset` or arrays by name; a map-style dataset, such as PyTorch's or Hugging Face's; or an
+            iterable of batches or of samples, such as a DataLoader.
+        eval_data: Validation data, of any of these kinds.
+        init: The weights of a Caffe2 net that is given as a path.
+        inputs: As for `to_onnx`.
+        rules: As for `to_onnx`.
+        images: How image files become arrays.
+        generator: Takes the place of `seed`.
+        callbacks: Your own `Callback` objects.
+        metrics: For each evaluation: by name, a `Metric` or a function that takes the outputs and the batch as NumPy
+            arrays and gives a mean over its samples.
+        pad: What fills up the shorter samples of a batch, by column. The default is 0, or the ignored label.
+        batched: Whether the items of `data` are batches and not samples. By default their shapes tell.
+        **settings: The fields of `Settings`.
+
+    Raises:
+        UsageError: A setting is unknown or wrong.
     """
 
     def __init__(
         self,
         model: "Model | onnx.ModelProto | PathLike",
-        data: "Data",
+        data: Any,
         *,
-        eval_data: "Data | None" = None,
+        eval_data: Any = None,
         init: PathLike | None = None,
         inputs: "InputSpecs | None" = None,
         rules: Sequence[PathLike] = (),
         images: "ImageOptions | None" = None,
         generator: Generator | None = None,
+        callbacks: Iterable[Callback] = (),
+        metrics: Mapping[str, Metric | Measure | str] | None = None,
+        pad: Mapping[str, float] | None = None,
+        batched: bool | None = None,
         **settings: Any,
     ) -> None:
-        self._job = job = Job(model, init, inputs, rules, generator, settings)
+        self._job = job = Job(model, init, inputs, rules, generator, metrics, settings)
         self.settings, self.model, self.data, self.eval_data = job.settings, model, data, eval_data
         self.init, self.inputs, self.rules, self.images = init, job.inputs, job.rules, images
         self.generator = job.generator
-        if self.settings.eval_every and eval_data is None:
-            raise UsageError("`eval_every=` needs `eval_data=`.")
+        require("callbacks", callbacks, Iterable, "a list of devplace.training.Callback objects")
+        require("pad", pad, Mapping | None, "a number for each column, as in {'input_ids': 1}")
+        require("batched", batched, bool | None, "True or False")
+        self._callbacks, self._pad, self._batched = list(callbacks), dict(pad or {}), batched
+        for callback in self._callbacks:
+            require("a callback", callback, Callback, "an object of a class derived from devplace.training.Callback")
+        self._check_validation()
 
     def fit(
         self,
@@ -63,10 +90,23 @@ class Trainer:
         overwrite: bool = False,
         progress: Callable[[Progress], object] | None = None,
     ) -> Result:
-        """Train, and leave the model, the checkpoint, the metrics and the curves in `folder`.
+        """Train. Under mpiexec or srun, every rank calls this, and an error on one ends the job.
 
-        Under mpiexec or srun, every rank calls this. Otherwise `ranks` starts so many processes. Rank 0 calls
-        `progress` a few times a second.
+        Args:
+            folder: Gets the model, the checkpoint, the metrics and the curves.
+            ranks: Without a launcher, how many processes to start. The trainer is pickled for them.
+            resume: Whether to go on from the folder's checkpoint, if it has one.
+            overwrite: Whether to replace a run that the folder holds.
+            progress: Rank 0 calls it a few times a second.
+
+        Returns:
+            What was done.
+
+        Raises:
+            UsageError: The loss cannot be attached to the model, or is ambiguous.
+            DataError: The data does not fit the model.
+            TrainingError: The folder holds another run, or the loss is not finite.
+            Interrupted: SIGTERM or Ctrl-C ended the run, after a checkpoint was saved.
         """
         if not (progress is None or callable(progress)):
             raise wrong_type("progress", progress, "a function that takes a Progress, such as print")
@@ -74,40 +114,57 @@ class Trainer:
         return spawn(ranks or 1, self._fit, *arguments) if must_launch(ranks) else self._fit(*arguments)
 
     def plan(self, ranks: int | None = None) -> dict[str, Any]:
-        """What `fit` would do, as plain data: devices, shares, weights, buckets and bytes. It needs no device."""
-        from devplace.training.plan import describe
+        """Check the model and the data, and say what `fit` would do. This needs no device.
 
-        with self._as_rank() as communicator:
+        Args:
+            ranks: As for `fit`.
+
+        Returns:
+            Plain data: the loss, each weight with whether it is trained and why, the ranks' shares and the exchange.
+
+        Raises:
+            UsageError: The loss cannot be attached to the model, or is ambiguous.
+            DataError: The data does not fit the model.
+        """
+        from devplace.training.plan import describe_ranks
+
+        with as_rank(self.settings) as communicator, communicator.guard():
             hosts = (ranks or 1,) if must_launch(ranks) else communicator.hosts
-            return describe(self._job, self._task(sum(hosts))[0], hosts, communicator)
+            course = self._course(communicator, self._job.open())
+            sizes = [course.usual_size(rank, sum(hosts)) for rank in range(sum(hosts))]
+            course.task.warn_of_coupling(sum(hosts), self.settings.accumulate)
+            return course.plan | describe_ranks(self._job, course.task, sizes, hosts, communicator)
 
     def _fit(
         self, folder: Path, resume: bool, overwrite: bool, progress: Callable[[Progress], object] | None
     ) -> Result:
-        with self._as_rank() as communicator:
-            with tracing.span("read the model and the data"):
-                from devplace.training.fitting import fit
+        with as_rank(self.settings) as communicator, communicator.guard():
+            from devplace.training.fitting import fit
 
-                task, validation = self._task(communicator.size)
-            return fit(self._job, task, validation, communicator, folder, progress, resume=resume, overwrite=overwrite)
+            course = partial(self._course, communicator)
+            return fit(
+                self._job, course, self._callbacks, communicator, folder, progress, resume=resume, overwrite=overwrite
+            )
 
-    @contextlib.contextmanager
-    def _as_rank(self) -> Iterator[Communicator]:
-        communicator = connect(self.settings.stall_seconds)
-        with communicator.guard(), warnings.catch_warnings(), rare_collections():
-            if communicator.rank:
-                warnings.simplefilter("ignore", DevplaceWarning)
-            for message in self.settings.without_effect():
-                warnings.warn(message, DevplaceWarning, stacklevel=4)
-            yield communicator
-
-    def _task(self, ranks: int) -> "tuple[Task, Dataset | None]":
+    def _course(self, communicator: Communicator, source: "Source") -> "Course":
         from devplace.data import ImageOptions
-        from devplace.data.samples import Samples
-        from devplace.training.task import Task
+        from devplace.training.feeds import Reading
+        from devplace.training.fitting import Course
 
         require("images", self.images, ImageOptions | None, "a devplace.data.ImageOptions")
-        source, images = self._job.open(), self.images or ImageOptions()
-        task = Task(source, Samples(self.data, images, source.image_options), self.settings, self.inputs, ranks)
-        held_out = None if self.eval_data is None else Samples(self.eval_data, images, source.image_options)
-        return task, None if held_out is None else task.held_out(held_out)
+        reading = Reading(self.images or ImageOptions(), self._pad, self._batched)
+        return Course(self._job, source, self.data, self.eval_data, reading, communicator)
+
+    def _check_validation(self) -> None:
+        settings = self.settings
+        if settings.validation_split and self.eval_data is not None:
+            raise UsageError("`validation_split=` and `eval_data=` exclude each other. Give one of them.")
+        asked = {name: getattr(settings, name) for name in ("eval_every", "keep_best", "patience")}
+        for name, value in {**asked, "metrics": self._job.metrics}.items():
+            if value and self.eval_data is None and not settings.validation_split:
+                raise UsageError(f"`{name}=` needs `eval_data=` or `validation_split=`.")
+        Monitor.parse(settings.monitor, self._job.metrics)
+        if settings.monitor != Settings.monitor and not (settings.keep_best or settings.patience):
+            raise UsageError("`monitor=` needs `keep_best=True` or `patience=`.")
+        if settings.tensorboard:
+            require_tensorboard()

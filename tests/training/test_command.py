@@ -36,7 +36,9 @@ def test_results_go_to_standard_output_and_progress_to_standard_error(small, tmp
     result = devplace_command("train", *small, *options, "-o", tmp_path / "run")
     assert "Trained 6 steps" in result.out
     assert "on 23 samples" in result.out
-    assert result.err.startswith("step 1/6  loss ")
+    assert result.err.startswith("Loss:       cross-entropy between the logits behind 'out' and 'label'; ")
+    assert "\nTrained:    83 values in fc1_w, fc1_b, logits_w, logits_b\n" in result.err
+    assert "\nstep 1/6  loss " in result.err
     assert "step 6/6" in result.err
     assert "\r" not in result.err
 
@@ -52,7 +54,8 @@ def test_a_terminal_gets_a_bar(small, tmp_path, monkeypatch):
     for name, value in {"TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "100"}.items():
         monkeypatch.setenv(name, value)
     bars = devplace_command("train", *small, "--steps", 2, "-o", tmp_path / "run").err
-    assert "\r[##########..........] step 1/2  loss " in bars
+    assert "━" in bars
+    assert "step 1/2  loss " in bars
     assert "samples/s  0:00:00 left" in bars
 
 

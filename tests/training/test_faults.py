@@ -1,6 +1,7 @@
 """Faults in a job of real ranks."""
 
 import json
+import re
 import signal
 
 import numpy as np
@@ -36,7 +37,7 @@ def failed(*arguments):
     with Job([*DEVPLACE, "train", *arguments, "--ranks", 2]) as job:
         result = job.finish()
     assert (result.status, result.out) == (1, ""), result.err
-    return [line for line in result.err.splitlines() if not line.startswith("step ")]
+    return [line for line in result.err.splitlines() if not re.match("step |[A-Z][a-z]+: ", line)]
 
 
 def test_a_run_with_dropout_that_is_killed_and_resumed_equals_an_unbroken_one(small, tmp_path):

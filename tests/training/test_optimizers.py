@@ -8,6 +8,7 @@ from devplace.distributed import Communicator
 from devplace.errors import UsageError
 from devplace.training import Settings
 from devplace.training.job import Job
+from devplace.training.optim.groups import Group, Updater
 from devplace.training.optim.resident import can_run_on_device
 from devplace.training.optim.schedules import schedule
 from devplace.training.state import Packing, TrainState
@@ -46,10 +47,11 @@ CASES = {
 
 
 def started(options, weights, rate, resident=False):
-    job = Job("net", None, None, (), None, options)
+    job = Job("net", None, None, (), None, None, options)
     job.is_resident = lambda *_: resident
     packings = {"parameters": Packing({"w": weights.shape}), "statistics": Packing({})}
-    state = TrainState(job, Communicator(), CPU, packings, rate, {})
+    state, updater = TrainState({}), Updater(job.optimizer, 1.0, rate, {0: Group(1.0, job.settings.weight_decay)})
+    state.allocate(job, Communicator(), CPU, packings, updater, {})
     state.start_from({"w": weights})
     return state.strategy, state
 
@@ -90,12 +92,13 @@ def test_only_plain_arithmetic_runs_on_a_device():
         ({"warmup_steps": 4}, [0.25, 0.5, 0.75, 1, 1, 1, 1, 1]),
         ({"schedule": "step"}, [1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]),
         ({"schedule": "step", "decay_at": [7, 1], "decay_factor": 0.5}, [1, *[0.5] * 6, 0.25]),
+        ({"schedule": "linear", "warmup_steps": 4}, [0.25, 0.5, 0.75, 1, 1, 0.75, 0.5, 0.25]),
         ({"schedule": "cosine"}, [math.cos(math.pi * step / 16) ** 2 for step in range(8)]),
         ({"schedule": "cosine", "warmup_steps": 2}, [0.5, 1, *(math.cos(math.pi * n / 12) ** 2 for n in range(6))]),
     ],
 )
 def test_schedules(options, expected):
-    assert list(map(schedule(Settings(**options), 1.0, 8), range(8))) == pytest.approx(expected)
+    assert list(map(schedule(Settings(**options), 8), range(8))) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -109,7 +112,7 @@ def test_schedules(options, expected):
         ({"momentum": 1}, "below 1"),
         ({"clip_norm": 0}, "`clip_norm=`"),
         ({"nesterov": True}, "`momentum=` above 0"),
-        ({"schedule": "linear"}, "constant, step, cosine"),
+        ({"schedule": "poly"}, "constant, step, cosine, linear"),
         ({"decay_at": [3]}, "`schedule='step'`"),
     ],
 )

@@ -1,11 +1,10 @@
-"""The order of samples, the ranks' shares, and dropout's masks."""
+"""The order of samples, and the ranks' shares."""
 
 import numpy as np
 import pytest
 
 from devplace import Generator
 from devplace.data.sampler import Sampler
-from devplace.training.passes.dropout import MaskInput, Masks
 
 
 def epoch_of(samplers, epoch):
@@ -34,20 +33,3 @@ def test_an_epoch_has_each_sample_once_whatever_the_ranks(batch_size, accumulate
 
 def test_without_a_generator_the_order_is_kept():
     assert epoch_of([Sampler(5, 2, 1, 0, 1, None)], 4) == [[0, 1], [2, 3], [4]]
-
-
-@pytest.mark.parametrize(("shape", "axis"), [((1, 7), 0), ((5, 1, 3), 1), ((2, 3, 3), 0)])
-def test_a_samples_mask_does_not_depend_on_how_the_batch_is_shared(shape, axis):
-    def draw(first, count):
-        return Masks([MaskInput("mask", 0.5, shape, axis)], Generator(1)).draw(first, count, 0)["mask"]
-
-    np.testing.assert_array_equal(draw(10, 5), np.concatenate([draw(10, 2), draw(12, 3)], axis))
-    assert (draw(10, 5) != draw(15, 5)).any()
-
-
-def test_masks_keep_their_share_and_differ_between_layers_and_seeds():
-    layers = [MaskInput(name, 0.3, (1, 1000), 0) for name in "ab"]
-    masks, other = (Masks(layers, Generator(seed)).draw(0, 100, 0) for seed in (0, 1))
-    assert masks["a"].mean() == pytest.approx(0.7, abs=0.005)
-    assert (masks["a"] & masks["b"]).mean() == pytest.approx(0.49, abs=0.006)
-    assert (masks["a"] & other["a"]).mean() == pytest.approx(0.49, abs=0.006)

@@ -8,7 +8,6 @@ import pytest
 import devplace
 from devplace import Op, Trainer
 from devplace.errors import DataError, TrainingError, UsageError
-from devplace.training.passes.dropout import MaskInput, Masks
 from tests.support.stock_onnxruntime import run_stock
 from tests.support.training_runs import (
     assert_close,
@@ -28,12 +27,12 @@ def softmax(logits):
     return np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
 
 
-def by_hand(w, loss_of, mask=1):
+def by_hand(w, loss_of):
     """The loss of the small net on all of DATA, and its gradients. `loss_of(logits)` gives the loss and its own."""
     hidden = np.tanh(DATA["data"].astype(np.float64) @ w["fc1_w"].T + w["fc1_b"])
-    loss, of_logits = loss_of(hidden * mask @ w["logits_w"].T + w["logits_b"])
-    of_fc1 = of_logits @ w["logits_w"] * mask * (1 - hidden**2)
-    gradients = {"logits_w": of_logits.T @ (hidden * mask), "logits_b": of_logits.sum(0)}
+    loss, of_logits = loss_of(hidden @ w["logits_w"].T + w["logits_b"])
+    of_fc1 = of_logits @ w["logits_w"] * (1 - hidden**2)
+    gradients = {"logits_w": of_logits.T @ hidden, "logits_b": of_logits.sum(0)}
     return loss, {**gradients, "fc1_w": of_fc1.T @ DATA["data"], "fc1_b": of_fc1.sum(0)}
 
 
@@ -41,8 +40,8 @@ def cross_entropy(logits, wanted=ONE_HOT):
     return -(wanted * np.log(softmax(logits))).sum(1).mean(), (softmax(logits) - wanted) / len(logits)
 
 
-def assert_one_step(folder, model, loss_of, mask=1, scale=lambda gradients: 1):
-    loss, gradients = by_hand(model.weights, loss_of, mask)
+def assert_one_step(folder, model, loss_of, scale=lambda gradients: 1):
+    loss, gradients = by_hand(model.weights, loss_of)
     assert losses_in(folder) == [pytest.approx(loss, abs=1e-6)]
     expected = {name: model.weights[name] - scale(gradients) * gradient for name, gradient in gradients.items()}
     assert_close(weights_in(folder), expected)
@@ -95,12 +94,9 @@ def test_clipping_scales_the_whole_gradient(tmp_path):
     assert_one_step(tmp_path, small_net(), cross_entropy, scale=scale)
 
 
-def test_dropout_trains_in_a_deploy_net_unless_frozen(tmp_path):
-    Trainer(small_net(dropout=True), DATA, lr=1, shuffle=False, seed=5).fit(tmp_path / "on")
-    kept = Masks([MaskInput("mask", 0.25, (1, 8), 0)], devplace.Generator(5)).draw(0, 23, 0)["mask"]
-    assert_one_step(tmp_path / "on", small_net(), cross_entropy, mask=kept / 0.75)
-    Trainer(small_net(dropout=True), DATA, lr=1, freeze="dropped").fit(tmp_path / "off")
-    assert_one_step(tmp_path / "off", small_net(), cross_entropy)
+def test_a_frozen_dropout_drops_nothing(tmp_path):
+    Trainer(small_net(dropout=True), DATA, lr=1, freeze="dropped").fit(tmp_path)
+    assert_one_step(tmp_path, small_net(), cross_entropy)
 
 
 def test_accumulated_batches_are_one_large_batch(tmp_path):
@@ -208,7 +204,7 @@ def test_data_as_people_have_it(change, head, tmp_path):
         ({}, {}, {"loss": "logit"}, UsageError, "Did you mean 'logits'"),
         ({}, {}, {"output": "prob"}, UsageError, "'prob' is not a blob"),
         ({"head": "Sigmoid"}, {}, {}, UsageError, "comes from a Sigmoid"),
-        ({"head": None}, {"label": ONE_HOT.astype(int)}, {}, UsageError, "--loss mse or --loss cross-entropy"),
+        ({"head": None}, {"label": ONE_HOT.astype(int)}, {}, UsageError, '`loss="mse"` or `loss="cross-entropy"`'),
         ({}, {}, {"freeze": "fc1_ww"}, UsageError, "matches no weight.*Did you mean 'fc1_w'"),
         ({}, {"data": np.full((23, 6), np.nan)}, {}, TrainingError, "the loss is nan at step 1"),
         ({}, {}, {"freeze": "*"}, TrainingError, "nothing to train"),
@@ -221,11 +217,3 @@ def test_mistakes_are_named_before_anything_is_written(net, data, options, error
     with pytest.raises(error, match=message):
         Trainer(small_net(**net), {**DATA, **data}, **options).fit(tmp_path / "run")
     assert not (tmp_path / "run").exists()
-
-
-def test_batch_norm_survives_a_last_batch_with_one_value_for_each_channel(tmp_path):
-    net = devplace.NetBuilder()
-    x = net.batch_norm(net.conv(net.input("data", shape=["N", 6, 1, 1]), "conv", (6, 3), 1), "bn", 3)
-    Trainer(net.finish(x), {**DATA, "data": DATA["data"].reshape(23, 6, 1, 1)}, batch_size=11).fit(tmp_path)
-    assert len(losses_in(tmp_path)) == 3
-    assert (weights_in(tmp_path)["bn_riv"] > 0).all()

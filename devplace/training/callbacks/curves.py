@@ -10,14 +10,14 @@ from devplace.tensors import Array
 Series = tuple[Sequence[float], Sequence[float]]
 """Steps, and the value at each."""
 
-_PANELS = {"loss": ("loss", "eval_loss"), "held-out accuracy": ("eval_accuracy",), "learning rate": ("lr",)}
+_PANELS = {"loss": ("loss", "eval_loss"), "validation accuracy": ("eval_accuracy",), "learning rate": ("lr",)}
 _WIDTH, _PANEL_HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 720, 230, 70, 24, 34, 36
-_TRAINING_COLOUR, _HELD_OUT_COLOUR = "#1f6fb2", "#d9731a"
+_TRAINING_COLOUR, _VALIDATION_COLOUR = "#1f6fb2", "#d9731a"
 _MOST_POINTS = 600
 
 
 def draw_curves(series: Mapping[str, Series]) -> str:
-    """One panel for each of the loss, the held-out accuracy and the learning rate that `series` has."""
+    """One panel for each of the loss, the validation accuracy and the learning rate that `series` has."""
     panels = {title: found for title, keys in _PANELS.items() if (found := {k: series[k] for k in keys if k in series})}
     last_step = max((steps[-1] for steps, _ in series.values()), default=1)
     height = _PANEL_HEIGHT * max(len(panels), 1)
@@ -52,7 +52,7 @@ def _panel(title: str, curves: Mapping[str, Series], last_step: float) -> Iterat
             yield f'<text x="{x(tick)}" y="{bottom + 16}" text-anchor="middle">{tick:,.0f}</text>'
     yield f'<text x="{right}" y="{bottom + 31}" text-anchor="end">step</text>'
     for place, (key, (steps, values)) in enumerate(points.items()):
-        colour, name = (_HELD_OUT_COLOUR, "held out") if key.startswith("eval_") else (_TRAINING_COLOUR, "training")
+        colour, name = (_VALIDATION_COLOUR, "validation") if key.startswith("eval_") else (_TRAINING_COLOUR, "training")
         path = " ".join(f"{x(step)},{y(value)}" for step, value in zip(steps, values, strict=True))
         yield f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="1.5"/>'
         yield f'<circle cx="{x(steps[-1])}" cy="{y(values[-1])}" r="2.5" fill="{colour}"/>'

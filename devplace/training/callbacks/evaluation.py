@@ -1,32 +1,46 @@
 """Measuring the model on validation data, and how far its replicas have drifted apart."""
 
-from devplace.data.loader import Loader
+from collections.abc import Callable, Iterable, Sequence
+
+from devplace.data.loader import Batch
 from devplace.training.run import Callback, Run
 
 
 class Validation(Callback):
-    """At the last step, and with a `loader` also after `every` steps or each epoch."""
+    """At the end, and with `batches` also after `every` steps or each epoch. `listeners` hear of each evaluation."""
 
     every_rank = True
 
-    def __init__(self, loader: Loader | None, every: int | None) -> None:
-        self._loader, self._every = loader, every
-
-    def on_start(self, run: Run) -> None:
-        if run.step == run.steps:
-            self._measure(run)
+    def __init__(
+        self, batches: Callable[[], Iterable[Batch]] | None, every: int | None, save: Callable[[Run], None]
+    ) -> None:
+        self._batches, self._every, self._save = batches, every, save
+        self._is_proven = False
+        self._measured: int | None = None
+        self.listeners: Sequence[Callback] = ()
 
     def on_step(self, run: Run) -> None:
-        is_due = self._loader and (run.step % self._every == 0 if self._every else run.ends_epoch)
-        if is_due or run.step == run.steps:
+        is_due = self._batches and (run.step % self._every == 0 if self._every else run.ends_epoch)
+        if is_due or (run.is_last and not run.is_interrupted):
+            if self._batches and not self._is_proven:
+                self._save(run)  # A bad sample shows only now, and must not cost the steps so far.
+            self._measure(run)
+
+    def on_end(self, run: Run) -> None:
+        if self._measured != run.step and not run.is_interrupted:
             self._measure(run)
 
     def _measure(self, run: Run) -> None:
-        if self._loader is not None:
-            portions = self._loader.portions(0, self._loader.steps_per_epoch)
-            run.evaluation = found = run.train_step.evaluate(batch for each in portions for batch in each.batches)
-            scores = {"eval_loss": found.loss, "eval_accuracy": found.accuracy}
-            run.measures.update((name, value) for name, value in scores.items() if value is not None)
+        self._measured, self._is_proven = run.step, True
         with run.state.strategy.consensus():
             if (spread := run.state.strategy.spread()) is not None:
-                run.measures["spread"] = spread
+                run.log("spread", spread)
+        if self._batches is None:
+            return
+        run.evaluation = run.train_step.measure(self._batches())
+        for name, score in run.evaluation.scores.items():
+            run.log(f"eval_{name}", score)
+        earlier = [each for each in run.state.notes.get("evaluations", ()) if each[0] < run.step]
+        run.state.notes["evaluations"] = [*earlier, [run.step, run.evaluation.scores]]
+        for listener in self.listeners:
+            listener.on_evaluation(run)

@@ -29,29 +29,30 @@ class Journal(Callback):
 
     def on_start(self, run: Run) -> None:
         self._due, self._loss_sum, self._reported_step = 0.0, 0.0, run.step
-        self._paced_from = run.step, run.state.samples, time.perf_counter()
+        self._paced_from = run.step, 0, time.perf_counter()
 
-    def on_step(self, run: Run) -> None:
-        now = time.perf_counter()
+    def record(self, run: Run) -> None:
         # json.dumps would take a tenth of a small net's step.
         line = f'{{"step": {run.step}, "epoch": {run.epoch}, "loss": {run.loss:.9g}, "lr": {run.lr:.9g}'
         line += f', "seconds": {run.state.seconds:.6f}'
         for name, value in run.measures.items():
             line += f", {json.dumps(name)}: {json.dumps(value if math.isfinite(value) else None)}"
-        self._log.add(line + "}\n")
+        self._log.add(run.step, line + "}\n")
+
+    def on_step(self, run: Run) -> None:
+        self.record(run)
         self._loss_sum += run.loss
-        if now < self._due and run.evaluation is None and run.step < run.steps:
+        now = time.perf_counter()
+        if now < self._due and run.evaluation is None and (not run.is_last or run.is_interrupted):
             return
         self._log.flush()
         if self._report is not None:
             first, samples, since = self._paced_from
-            speed, left = (run.state.samples - samples) / (now - since), (run.steps - run.step) / (run.step - first)
-            mean = self._loss_sum / (run.step - self._reported_step)
-            self._report(
-                Progress(run.step, run.steps, run.epoch, mean, run.lr, speed, left * (now - since), run.evaluation)
-            )
+            speed, mean = (run.samples - samples) / (now - since), self._loss_sum / (run.step - self._reported_step)
+            left = None if run.steps is None else max(run.steps - run.step, 0) * (now - since) / (run.step - first)
+            self._report(Progress(run.step, run.steps, run.epoch, mean, run.lr, speed, left, run.evaluation))
         if run.step == run.resumed_from + 1:
-            self._paced_from = run.step, run.state.samples, now  # The first step allocates, and says little.
+            self._paced_from = run.step, run.samples, now  # The first step allocates, and says little of the others.
         self._loss_sum, self._reported_step, self._due = 0.0, run.step, now + _REPORT_SECONDS
 
 
@@ -61,6 +62,7 @@ class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._lines: list[str] = []
+        self._last_step, self._last_line = 0, ""
         with writing_to(self._path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -74,7 +76,13 @@ class MetricsLog:
             kept = takewhile(lambda line: line.endswith(b"\n") and _step_of(line) <= steps, islice(file, steps))
             self._file.truncate(sum(map(len, kept)))
 
-    def add(self, line: str) -> None:
+    def add(self, step: int, line: str) -> None:
+        """A second line for a step takes the place of the first."""
+        if step == self._last_step:
+            self.flush()
+            with writing_to(self._path):
+                self._file.truncate(self._file.seek(0, os.SEEK_END) - len(self._last_line))
+        self._last_step, self._last_line = step, line
         self._lines.append(line)
 
     def flush(self) -> None:

@@ -1,21 +1,24 @@
 """The folder that a run writes to, and when."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from pathlib import Path
 
 from devplace import tracing
 from devplace.devices import CPU, Stream
 from devplace.errors import FileError, TrainingError, UsageError
-from devplace.files import ONNX_MODEL, atomic_write
+from devplace.files import atomic_write
+from devplace.training.callbacks.best import BEST
 from devplace.training.callbacks.curves import draw_curves
 from devplace.training.callbacks.metrics import MetricsLog, read_series
-from devplace.training.checkpoints import Checkpoint
+from devplace.training.callbacks.tensorboard import EVENTS
+from devplace.training.checkpoints import CHECKPOINT, Checkpoint
+from devplace.training.model.source import SAVED_FILES
 from devplace.training.run import Callback, Run
 
-CHECKPOINT, METRICS, CURVES = "checkpoint.npz", "metrics.jsonl", "curves.svg"
-_RESULTS = (ONNX_MODEL, f"{ONNX_MODEL}.data", "predict_net.pb", "init_net.pb", "predict_net.pbtxt", "init_net.pbtxt")
-FILES = (CHECKPOINT, METRICS, CURVES, *_RESULTS, "value_info.json")
+METRICS, CURVES = "metrics.jsonl", "curves.svg"
+_RESULTS = tuple(name for name in SAVED_FILES if name != "value_info.json")
+FILES = (CHECKPOINT, METRICS, CURVES, *SAVED_FILES, *(f"{BEST}/{name}" for name in (CHECKPOINT, *SAVED_FILES)))
 
 # A smaller checkpoint is on the disk before the next step, where a fault would otherwise lose it.
 _BACKGROUND_FROM_BYTES = 32 << 20
@@ -31,7 +34,7 @@ def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite:
     for file in present:
         if any(source.exists() and file.samefile(source) for source in inputs):
             raise UsageError(f"{file} is one of the inputs, and would be overwritten. Choose another output.")
-    names = [file.name for file in present]
+    names = [file.relative_to(path).as_posix() for file in present]
     if resume and CHECKPOINT not in names and not set(names).isdisjoint(_RESULTS):
         raise TrainingError(
             f"{path} holds a model but no {CHECKPOINT} to resume from. Choose another folder, or replace it with "
@@ -44,6 +47,15 @@ def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite:
         )
 
 
+def checkpoint_version(path: Path) -> Hashable:
+    """Changes whenever a run saves in this folder."""
+    try:
+        status = (path / CHECKPOINT).stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
 class Saving(Callback):
     """Checkpoints along the way, and the model and the curves at the end. Only rank 0 has a `folder`."""
 
@@ -54,9 +66,16 @@ class Saving(Callback):
 
     def on_step(self, run: Run) -> None:
         if run.is_last or (self._every and run.step % self._every == 0):
-            with tracing.span("checkpoint"):
-                if (checkpoint := run.state.checkpoint()) and self._folder:
-                    self._folder.save(checkpoint)
+            self.save(run)
+
+    def save(self, run: Run, *, wait: bool = False) -> None:
+        with tracing.span("checkpoint"):
+            if (checkpoint := run.state.checkpoint()) and self._folder:
+                self._folder.save(checkpoint)
+                if wait:
+                    self._folder.wait()
+            if wait:
+                run.train_step.communicator.barrier()
 
     def on_end(self, run: Run) -> None:
         if not run.is_interrupted:
@@ -88,15 +107,15 @@ class RunFolder:
                 if self._is_new:
                     self.path.rmdir()
 
-    def last_checkpoint(self) -> Checkpoint | None:
-        return Checkpoint.read(self.path / CHECKPOINT) if (self.path / CHECKPOINT).exists() else None
-
-    def begin(self, step: int) -> None:
-        """Keep what belongs to the first `step` steps."""
+    def begin(self, step: int, read_as: Hashable) -> None:
+        """Keep what belongs to the first `step` steps. `read_as` is what `checkpoint_version` gave before."""
+        if checkpoint_version(self.path) != read_as:
+            raise TrainingError(f"another run has written to {self.path} while this one was starting. Start it again.")
         try:
             # A process that is killed while it writes cannot clean up.
             stale = [part for name in FILES for part in self.path.glob(f".{name}.*.part")]
-            for file in stale + ([] if step else [self.path / name for name in FILES if name != METRICS]):
+            earlier = [*(self.path / name for name in FILES if name != METRICS), *self.path.glob(f"{EVENTS}/events.*")]
+            for file in stale + ([] if step else earlier):
                 file.unlink(missing_ok=True)
         except OSError as error:
             raise FileError(f"cannot remove {error.filename}: {error.strerror}. Choose another folder.") from error

@@ -48,7 +48,8 @@ class Caffe2Source:
             raise UsageError("`lora=` adapts ONNX models. Convert the net with `devplace convert`, and train that.")
         self.whole = model = without_frees(model)
         """The net as it was given, with its optimizer's operators and all of its replicas."""
-        model, self.replicas = (model, 1) if as_released else one_replica(model, settings.loss or settings.output)
+        named = settings.loss if isinstance(settings.loss, str) else settings.output
+        model, self.replicas = (model, 1) if as_released else one_replica(model, named)
         self._model, self._settings, self.weights = model, settings, model.weights
         self._originals = {} if as_released else originals(model.init)
         self._export = partial(export, rules=rules)

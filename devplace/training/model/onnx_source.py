@@ -55,12 +55,7 @@ class OnnxSource:
         return [value.name or "" for value in outputs if value.name == "loss" or _is_from_loss_operator(value)]
 
     def labelled(self, loss: str) -> Labelled | None:
-        node = self._values[loss].producer()
-        if node is None or node.op_type not in _LOSS_OPERATORS or not node.inputs[0] or not node.inputs[1]:
-            return None
-        ignored = node.attributes.get_int("ignore_index")
-        is_fed = node.inputs[1].is_graph_input()
-        return Labelled(node.inputs[0].name or "", 1, node.inputs[1].name or "", ignored) if is_fed else None
+        return None  # The labels of ONNX's loss operators are found in the graph.
 
     def input_ranks(self, outputs: Sequence[str]) -> dict[str, int | None]:
         inputs = cut(self._model, outputs).graph.inputs

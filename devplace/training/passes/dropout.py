@@ -1,55 +1,102 @@
-"""Dropout, with masks that are fed from outside so that a run can be repeated exactly."""
+"""Dropout whose masks the graph computes from the seed, the step and each value's place in the whole batch.
 
-import math
-from collections.abc import Mapping, Sequence
+So a sample's mask does not depend on the rank that takes it or on how far it is padded, and there is no state to save.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import onnx_ir as ir
 
 from devplace.devices import Generator
-from devplace.tensors import Array
+from devplace.errors import TrainingError
+from devplace.graph import Builder, Size, Value
+from devplace.graph.nodes import describe, lineage
+from devplace.training.passes.batch import BATCH
 
-_LEVELS = 1 << 16
-_DRAWS_PER_WORD = 4
+PLACE = "training/place"
+"""The input that holds the step, and how many of its samples come before this batch."""
+
+_ONNX_RATIO = 0.5
+_PRIME = 2**31 - 1
 
 
-class MaskInput(NamedTuple):
-    """A boolean input of the training graph, true where a value is kept."""
-
-    name: str
+class Dropout(NamedTuple):
+    output: str
     ratio: float
-    shape: tuple[int, ...]
-    """For one sample."""
     batch_axis: int | None
-    """The axis that grows with the batch. None if the value does not depend on the samples."""
+    """None if the value does not depend on the samples."""
 
 
-class Masks:
-    """A sample's mask depends on its place in the run alone: not on the rank that takes it, nor on earlier draws."""
+def find_dropouts(g: Builder, outputs: Sequence[str]) -> list[Dropout]:
+    """Those of these Dropout nodes that drop anything, in a graph whose batch is dynamic unless it must be fixed."""
+    found, batch = [], g.wrap(g.model.graph.inputs[0]).shape[0]
+    for name in outputs:
+        node = _node_of(g[name])
+        given = node.inputs[1] if len(node.inputs) > 1 else None
+        ratio = _ONNX_RATIO if given is None else g.wrap(given).constant
+        if ratio is None or not 0 <= ratio < 1:
+            raise TrainingError(
+                f"cannot train {describe(node)}: it needs a constant ratio below 1. Turn it off with `freeze=`."
+            )
+        shape = g[name].known_shape or (BATCH,) * (g[name].known_shape is None)
+        # The batch may share its axis, as with attention heads.
+        shared = [
+            at
+            for at, size in enumerate(shape)
+            if isinstance(size, str) or (isinstance(batch, int) and size % batch == 0)
+        ]
+        axis = shape.index(batch) if batch in shape else next(iter(shared), None)
+        found += [Dropout(name, float(ratio), axis)] if ratio > 0 else []
+    return found
 
-    def __init__(self, inputs: Sequence[MaskInput], generator: Generator) -> None:
-        self._streams = {
-            mask: np.random.PCG64(generator.derive("dropout", index).initial_seed) for index, mask in enumerate(inputs)
-        }
-        self._starts = {mask: stream.state for mask, stream in self._streams.items()}
-        self.sample_bytes = sum(math.prod(mask.shape) for mask in inputs)
 
-    def draw(self, first: int, count: int, step: int) -> Mapping[str, Array]:
-        """The masks of `count` samples, of which the run has seen `first` before."""
-        return {
-            mask.name: self._draw(mask, step, 1) if mask.batch_axis is None else self._draw(mask, first, count)
-            for mask in self._streams
-        }
+def apply_dropouts(g: Builder, dropouts: Sequence[Dropout], generator: Generator) -> None:
+    """Replace these Dropout nodes by products with masks."""
+    if not dropouts:
+        return
+    samples, place = g.wrap(g.model.graph.inputs[0]).dim(0), g.input(PLACE, np.int64, [2])
+    for index, dropout in enumerate(dropouts):
+        node = _node_of(g[dropout.output])
+        assert node.inputs[0] is not None
+        x = g.wrap(node.inputs[0])
+        with g.annotated(lineage(node)):
+            kept = _mask(x, dropout, samples, place, generator.derive("dropout", index).numpy())
+            dropped = x * (kept.cast(x.dtype) * (1 / (1 - dropout.ratio)))
+        for old, new in zip(node.outputs, (dropped, kept), strict=False):
+            old.replace_all_uses_with(new.ir, replace_graph_outputs=True)
+    g.model.graph.sort()
 
-    def _draw(self, mask: MaskInput, first: int, count: int) -> Array:
-        size = math.prod(mask.shape)
-        words = math.ceil(size / _DRAWS_PER_WORD)
-        stream = self._streams[mask]
-        stream.state = self._starts[mask]
-        stream.advance(first * words)
-        draws = stream.random_raw(count * words).view(np.uint16).reshape(count, -1)[:, :size]
-        kept: Array = (draws >= round(mask.ratio * _LEVELS)).reshape(count, *mask.shape)
-        if (axis := mask.batch_axis) is None:
-            return kept.reshape(mask.shape)
-        # Where the batch shares its axis, as with attention heads, each sample's rows lie together.
-        return np.moveaxis(kept, 0, axis).reshape(*mask.shape[:axis], -1, *mask.shape[axis + 1 :])
+
+def _mask(x: Value, dropout: Dropout, samples: Size, place: Value, random: np.random.Generator) -> Value:
+    """The product of a random word for each row and one for each column, which wraps round, is a random word."""
+    g, flat = x.g, x.reshape([samples, -1]) if x.known_shape is None else x
+    step, first = place.gather(0), place.gather(1)
+    keys = []
+    for axis, size in enumerate(flat.dims or [1]):
+        positions = g.range(size)
+        if axis == dropout.batch_axis:
+            positions = positions + first * g.scalar(size // samples)
+        keys.append((positions * _factor(random)).with_rank(flat.rank - axis))
+    rows, columns = (_scrambled(sum(part, step * _factor(random)), random) for part in (keys[:-1], keys[-1:]))
+    words = (rows * 2 - _PRIME).cast(np.int32) * (columns * 2 - _PRIME).cast(np.int32)
+    return (words >= min(round(dropout.ratio * 2**32) - 2**31, _PRIME)).reshape_like(x)
+
+
+def _scrambled(key: Value, random: np.random.Generator) -> Value:
+    """Numbers below the prime that show nothing of the key's regular steps."""
+    for _ in range(2):
+        key = (key + _factor(random)) % _PRIME
+        key = key * key
+    return key % _PRIME
+
+
+def _factor(random: np.random.Generator) -> int:
+    return int(random.integers(_PRIME // 8, _PRIME))
+
+
+def _node_of(value: Value) -> ir.Node:
+    node = value.ir.producer()
+    assert node is not None
+    return node

@@ -1,6 +1,6 @@
 """The running means and variances of batch norm, updated inside the training graph."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import onnx_ir as ir
@@ -31,3 +31,10 @@ def update_statistics(model: ir.Model, norms: Sequence[BatchStatistics]) -> ir.M
     for running, value in latest.items():
         g.output(updated(running), value)
     return g.finish()
+
+
+def lone_value_norms(g: Builder, batch_norms: Collection[str]) -> frozenset[str]:
+    """Those of these batch norms to which one sample gives one value for each channel, and so no variance."""
+    batch = g.wrap(g.model.graph.inputs[0]).shape[0]
+    shapes = {name: g[name].known_shape for name in batch_norms}
+    return frozenset(name for name, shape in shapes.items() if shape and shape[0] == batch and set(shape[2:]) <= {1})

@@ -1,0 +1,1 @@
+"""From what the user calls the loss to a part of the graph."""
