@@ -15,9 +15,6 @@ from devplace.graph.files import to_proto
 from devplace.graph.nodes import describe, operator_of, values_read
 from devplace.graph.opsets import to_current_opset
 
-# Where their course is known before the graph runs, these give way to cheaper nodes, though they have rules.
-_SIMPLIFIED = ("ConcatFromSequence", "If", "SequenceAt")
-
 
 def vjp(proto: onnx.ModelProto, *, output: str, wrt: Sequence[str]) -> onnx.ModelProto:
     """Add a vector-Jacobian product to a model.
@@ -91,9 +88,16 @@ def _with_differentiable_nodes(model: ir.Model, output: str, wrt: Collection[str
     }
 
     def inline(node: ir.Node) -> bool:
-        return node not in aside and (rule_of(node) is None or operator_of(node) in _SIMPLIFIED)
+        return node not in aside and (rule_of(node) is None or _may_be_simplified(node))
 
     return Builder.from_model(model, inline=inline)
+
+
+def _may_be_simplified(node: ir.Node) -> bool:
+    """Though it has a rule. Its definition declines where it does no better."""
+    if operator_of(node) in ("AveragePool", "Conv", "MaxPool"):
+        return node.attributes.get_string("auto_pad", "").startswith("SAME")
+    return operator_of(node) in ("ConcatFromSequence", "If", "SequenceAt")
 
 
 def _warn_if_held_constant(variable: ir.Value) -> None:

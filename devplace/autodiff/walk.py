@@ -66,8 +66,8 @@ def _apply_rule(step: Step, inputs: Sequence[ir.Value | None]) -> Gradients:
     node = step.node
     if (rule := rule_of(node)) is None:
         raise GraphError(
-            f"there is no gradient rule for {describe(node)}. Freeze the weights before it, put a StopGradient "
-            "behind it, or add a rule to devplace.autodiff.GRADIENT_RULES."
+            f"there is no gradient rule for {describe(node)}. Freeze the weights before it with `freeze=`, or add a "
+            "rule to devplace.autodiff.GRADIENT_RULES. In a Caffe2 net, a StopGradient behind it helps too."
         )
     try:
         arguments = (step, *(None if value is None else step.g.wrap(value) for value in inputs))

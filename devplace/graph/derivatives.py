@@ -41,7 +41,7 @@ class Step:
         """The gradient of the first output, for a rule that covers no other."""
         first, *others = self.gradients
         if first is None or any(other is not None for other in others):
-            raise GraphError("only its first output has a gradient. Put a StopGradient behind the others")
+            raise GraphError("only its first output has a gradient. Freeze the weights before it")
         return first
 
 

@@ -13,6 +13,7 @@ from devplace.graph.old_operators import keep_rounding_of_resize, modernise, wit
 
 # The converter reads operands such as axes and shapes, which are all short. Larger weights are not copied for it.
 _LONGEST_OPERAND = 64
+_HIDDEN = "devplace.hidden"
 
 
 def to_current_opset(model: ir.Model) -> ir.Model:
@@ -25,13 +26,20 @@ def to_current_opset(model: ir.Model) -> ir.Model:
     if version < 9 and (scans := [node for node in model.graph.all_nodes() if node.op_type == "Scan"]):
         raise GraphError(f"a Scan of opset 8, such as {scans[0].outputs[0].name!r}, cannot be converted. Use opset 9.")
     if version < OPSET:
+        # ONNX Runtime's optimizers write these in the default domain of any opset, which the converter refuses.
+        for node in model.graph.all_nodes():
+            if node.op_type in ("LayerNormalization", "SimplifiedLayerNormalization") and _is_unknown(node, version):
+                node.domain, model.opset_imports[_HIDDEN] = _HIDDEN, 1
         model = _upgraded(model, modernise(model, version))
+        for node in model.graph.all_nodes() if model.opset_imports.pop(_HIDDEN, None) else ():
+            node.domain = "" if node.domain == _HIDDEN else node.domain
         if version == 10:
             keep_rounding_of_resize(model)
     elif version > OPSET:
         inline_newer_operators(model, version)
-        without_ceil_mode(model)
     model.opset_imports[""] = OPSET
+    if version > OPSET or any(map(_may_drop_a_window, model.graph.all_nodes())):
+        without_ceil_mode(model)
     model.ir_version = max(model.ir_version, IR_VERSION)
     return model
 
@@ -76,6 +84,14 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
         value.metadata_props.update(notes.get(name, {}))
     result.metadata_props.update(model.metadata_props)
     return result
+
+
+def _may_drop_a_window(node: ir.Node) -> bool:
+    """ONNX Runtime, in every opset, leaves out a last window that `ceil_mode` starts behind the input."""
+    if not node.attributes.get_int("ceil_mode"):
+        return False
+    kernel, strides, pads = (node.attributes.get_ints(name) or [1] for name in ("kernel_shape", "strides", "pads"))
+    return max(strides) + (max(pads) if "pads" in node.attributes else 0) > min(kernel)
 
 
 def _is_unknown(node: ir.Node, version: int) -> bool:

@@ -45,7 +45,7 @@ def sliding_windows(
         before, after = (pads[axis], pads[rank + axis]) if pads else (0, 0)
         if auto_pad.startswith("SAME"):
             if not isinstance(size, int) and stride > 1:
-                raise GraphError("its padding depends on a free size. Fix the input's size, or use explicit pads")
+                raise GraphError("its padding depends on a dynamic size. Fix the input's size, or use explicit pads")
             last_step = (size - 1) % stride if isinstance(size, int) else 0
             total = max((taps - 1) * dilation - last_step, 0)
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2

@@ -121,10 +121,10 @@ CASES = [
     case(f"{MS}RotaryEmbedding", (2, 3, 12), np.int64([0]), *TABLES, num_heads=2, rotary_embedding_dim=4),
 ]
 
-# Aliases, and those that ONNX's node tests, test_control_flow.py and test_quantization.py cover.
+# Aliases, and those that ONNX's node tests and the other files of this folder cover.
 TESTED_ELSEWHERE = """Cast ConcatFromSequence CumProd DequantizeLinear Expm1 GatherND Gemm If Log1p Mod QuantizeLinear
     Range Scan ScatterElements ScatterND SequenceAt SpaceToDepth TensorScatter TransposeMatMul MatMulNBits
-    GatherBlockQuantized DynamicQuantizeMatMul MatMulIntegerToFloat""".split()
+    AveragePool Conv MaxPool GatherBlockQuantized DynamicQuantizeMatMul MatMulIntegerToFloat""".split()
 
 
 def test_every_definition_has_a_case():

@@ -9,7 +9,7 @@ from onnx import helper
 from devplace.autodiff import GRADIENT_RULES, differentiate, vjp
 from devplace.errors import DevplaceWarning, GraphError, UsageError
 from devplace.graph import metadata
-from tests.support.gradients import in_onnx_runtime, model_of
+from tests.support.gradients import assert_slopes, in_onnx_runtime, model_of
 
 X = np.float32([[1, -2, 3], [4, 5, -6]])
 MATRIX = (np.float32, X.shape)
@@ -222,3 +222,35 @@ def test_a_rule_of_the_user_takes_the_place_of_ours(monkeypatch):
     monkeypatch.setattr(GRADIENT_RULES, "_entries", {})
     GRADIENT_RULES.add("Asinh", lambda step, x: [step.dy * 7])
     assert gradients(model_of([node("Asinh", "x", "y")], {"x": MATRIX}, "y"), ["x"], x=X)[0][0, 0] == 7
+
+
+SAME = 'kernel_shape = [3], strides = [2], auto_pad = "SAME_{}"'
+
+
+@pytest.mark.parametrize(
+    ("opset", "nodes"),
+    [
+        (13, f"y = Conv <{SAME.format('UPPER')}> (x, w)"),
+        (13, f"y = ConvTranspose <{SAME.format('UPPER')}> (x, w)"),
+        (13, f"y = MaxPool <{SAME.format('LOWER')}> (x)"),
+        (13, f"y = AveragePool <{SAME.format('UPPER')}> (x)"),
+        (20, "p = MaxPool <kernel_shape = [2], strides = [2], pads = [1, 1], ceil_mode = 1> (w)  y = Flatten (p)"),
+        (14, "y = SimplifiedLayerNormalization <axis = -1, epsilon = 0.125, stash_type = 1> (w, s)"),
+        (12, "y = LayerNormalization <axis = -1> (w, s, s)"),
+        (23, "y = Attention <is_causal = 1, q_num_heads = 1, kv_num_heads = 1> (x, x, x)"),
+        (
+            18,
+            """rankless = Squeeze (x)
+            at = Constant <value_ints = [0, 1, 1]> ()  three = Gather <axis = -1> (rankless, at)
+            normal = LayerNormalization (three, s)
+            zero = Constant <value_ints = [0]> ()  y = Slice (normal, zero, one)""",
+        ),
+    ],
+)
+@pytest.mark.parametrize("length", [4, 5])
+def test_what_exporters_and_optimizers_write_with_dynamic_sizes(opset, nodes, length):
+    proto = onnx.parser.parse_model(f"""<ir_version: 9, opset_import: ["": {opset}]>
+        main (float[N, 2, T] x, float[2, 2, 3] w, float[3] s) => (float[] y) <int64[1] one = {{1}}> {{ {nodes} }}""")
+    random, shapes = np.random.default_rng(0), {"x": (2, 2, length), "w": (2, 2, 3), "s": (3,)}
+    feeds = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    assert_slopes(proto, feeds, list(feeds), step=1e-3)

@@ -51,9 +51,15 @@ def transposed_convolution(
     **geometry: Any,
 ) -> Gradients:
     dy, windows = step.dy, sliding_windows(x.shape[2:], kernel_shape or w.shape[2:], **geometry)
-    if output_shape or auto_pad.startswith("SAME"):
-        sizes = zip(windows, x.dims[2:], step.y.dims[2:], output_padding or [0] * len(windows), strict=True)
-        windows = [_with_implied_pads(*along_axis, auto_pad=auto_pad) for along_axis in sizes]
+    for axis, window in enumerate(windows if output_shape or auto_pad.startswith("SAME") else ()):
+        total = window.span - window.stride + (output_padding[axis] if output_padding else 0)
+        if output_shape:
+            if not isinstance(size := x.shape[2 + axis], int):
+                raise GraphError("its padding follows from a dynamic size. Export it with explicit pads")
+            total += size * window.stride - output_shape[axis - len(windows)]
+        total = max(total, 0)
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        windows[axis] = replace(window, before=before, after=total - before)
     dx = step.g.refine(step.g.op("Conv", dy, w, group=group, **_attributes(windows)), [None] * x.rank)
     return [
         _cropped(dx, x.dims[2:], [0] * len(windows)),
@@ -115,15 +121,6 @@ def _of_taps(patches: Value, dy: Value, group: int) -> Value:
         by_group = patches.transpose(2, 0, 1, 3).reshape([group, rows, taps * inputs])
         product = dy.transpose().reshape([group, outputs // group, rows]) @ by_group
     return product.reshape([outputs, taps, inputs])
-
-
-def _with_implied_pads(window: Window, inputs: Size, outputs: Size, extra: int, *, auto_pad: str) -> Window:
-    total = window.covered(inputs) + extra - outputs
-    if not isinstance(total, int):
-        raise GraphError("its padding follows from a dynamic size. Use explicit pads")
-    total = max(total, 0)
-    before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
-    return replace(window, before=before, after=total - before)
 
 
 def _attributes(windows: Sequence[Window]) -> dict[str, list[int]]:

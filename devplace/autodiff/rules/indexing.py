@@ -16,6 +16,8 @@ _LONGEST_TABLE = 8
 
 @rule("Gather")
 def gather(step: Step, x: Value, indices: Value, *, axis: int = 0) -> Gradients:
+    if x.known_shape is None or indices.known_shape is None:
+        return [undo_rearranging(step.dy, x, lambda places: places.gather(indices, axis))]
     axis = x.axis(axis)
     dy = step.dy.reshape([*x.dims[:axis], indices.size(), *x.dims[axis + 1 :]])
     return [undo_gather(dy, indices.ravel(), axis, x.dim(axis))]

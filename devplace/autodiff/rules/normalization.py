@@ -71,7 +71,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Gradients:
-    (dy, of_mean, of_inverse), axes = _of_three_outputs(step), list(range(x.axis(axis), x.rank))
+    (dy, of_mean, of_inverse), axes = _of_three_outputs(step), list(range(axis, 0 if axis < 0 else x.rank))
     normal, dx = _standardize(x, dy * scale, axes, epsilon)
     if of_mean is not None:
         dx = dx + of_mean.cast(x.dtype) / count(x, axes)

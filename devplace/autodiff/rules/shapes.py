@@ -53,7 +53,7 @@ def slice_(
     step: Step, x: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Gradients:
     g, dx = step.g, step.dy
-    if axes is not None and axes.constant is None:
+    if x.known_shape is None or (axes is not None and axes.constant is None):
         return [undo_rearranging(dx, x, lambda places: g.op("Slice", places, starts, ends, axes, steps))]
     if axes is None and not isinstance(starts.shape[0], int):
         # It is not known how many axes are cut, so the others get bounds that leave them whole.
