@@ -121,14 +121,14 @@ def _parse_roles(texts: Iterable[str]) -> dict[str, str]:
     return roles
 
 
-def _with_bar(calls: Iterable[Any], total: int) -> Iterator[Any]:
-    if not can_draw():
-        yield from calls
-        return
-    from rich.console import Console
-    from rich.progress import track
+def _with_bar(samples: Iterable[int], total: int) -> Iterator[int]:
+    if can_draw():
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
 
-    yield from track(calls, "running", total, console=Console(stderr=True, force_terminal=True), transient=True)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True, force_terminal=True), transient=True) as bar:
+            yield from bar.track(samples, total, description="running")
 
 
 def _report(prediction: "Prediction", out: Path | None, draw: Path | None, threshold: float) -> dict[str, Any]:

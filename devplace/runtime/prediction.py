@@ -4,8 +4,10 @@ import contextlib
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from numbers import Integral, Real
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -133,7 +135,7 @@ def predict(
         roles: For a detector, as `Detector` takes them.
         ranks: Start so many processes on this host. The other arguments must then be picklable.
         profile: A file for the timeline of all ranks.
-        progress: Is called as `progress(calls, total=count)` and gives the calls back, as `tqdm` does.
+        progress: Is called as `progress(samples, total=count)`, and wraps that range as `tqdm` does.
         **options: The further options of `Executor`, such as `outputs` and `threads`.
 
     Returns:
@@ -211,14 +213,14 @@ def _on_rank(order: _Order) -> Prediction | None:
             plan, run = plan_calls(executor.variants, order.data, order.batch_size, order.images), executor.run
         else:
             plan = CallPlan(len(photos.photos), 1, photos.read)
-        calls: Iterable[tuple[range, dict[str, Array]]] = run_calls(plan, photos.run if photos else run, communicator)
-        if order.progress is not None and is_root and plan.calls > 1:
-            calls = order.progress(calls, total=plan.calls)
+        calls = run_calls(plan, photos.run if photos else run, communicator)
         first: Mapping[str, Array] = {}
         start = time.perf_counter()
-        for rows, outputs in calls:
-            results.add(len(rows), outputs)
-            first = first or outputs
+        with _counting(order.progress if is_root and plan.calls > 1 else None, plan.samples) as counter:
+            for rows, outputs in calls:
+                results.add(len(rows), outputs)
+                first = first or outputs
+                deque(islice(counter, len(rows)), maxlen=0)
         seconds, assignment = time.perf_counter() - start, executor.assignment
     if not is_root:
         return None
@@ -230,6 +232,18 @@ def _on_rank(order: _Order) -> Prediction | None:
     if plan.samples == 1 and not plan.is_arrays:
         return replace(report, top=_top_classes(first, order.top, order.classes, remembered.classes))
     return report
+
+
+@contextlib.contextmanager
+def _counting(progress: Callable[..., Iterable[Any]] | None, samples: int) -> Iterator[Iterator[Any]]:
+    """An iterator to advance once for each finished sample. Its bar ends with the block, also after an error."""
+
+    def count() -> Generator[Any, None, None]:
+        yield from () if progress is None else progress(range(samples), total=samples)
+
+    with contextlib.closing(count()) as counter:
+        next(counter, None)  # A bar counts an item when the next is asked for.
+        yield counter
 
 
 def _executor(order: _Order, communicator: Communicator) -> contextlib.AbstractContextManager[Executor]:

@@ -66,9 +66,9 @@ def test_an_unexpected_exception_gives_one_traceback(fault, name, tmp_path):
     [
         ("raise", "TrainingError: rank 1: a bad"),
         ("all raise", "UsageError: "),
-        ("crash", "TrainingError: rank 1 was killed by signal 11"),
+        ("crash", "RankLost: rank 1 was killed by signal 11"),
         ("vanish", "TrainingError: rank 1 exited with status 7"),
-        ("kill", "TrainingError: (rank 1|one of ranks (0, 1|1, 2|0-2)) was killed by signal 9"),
+        ("kill", "RankLost: (rank 1|one of ranks (0, 1|1, 2|0-2)) was killed by signal 9"),
     ],
 )
 def test_launch_raises_the_fault(fault, message, tmp_path):

@@ -27,9 +27,9 @@ def test_arrays_a_dataset_and_a_file_give_caffe2_s_results_in_memory():
     inputs, seen = dict(np.load(DIGITS / "inputs.npz")), []
     executor = devplace.Executor(DIGITS)
     for data in (inputs, Dataset.of(inputs), DIGITS / "inputs.npz"):
-        made = devplace.predict(executor, data, batch_size=3, progress=lambda calls, total: seen.append(total) or calls)
+        made = devplace.predict(executor, data, batch_size=3, progress=lambda rows, total: map(seen.append, rows))
         np.testing.assert_allclose(made.arrays["prob"], np.load(DIGITS / "expected.npz")["prob"], 1e-4, 1e-6)
-    assert seen == [-(-len(inputs["data"]) // 3)] * 3
+    assert seen == [*range(len(inputs["data"]))] * 3
     assert devplace.predict(executor, inputs, "out.npz").arrays == {}
     with pytest.raises(UsageError, match="`batch_size=` is 0"):
         devplace.predict(executor, inputs, batch_size=0)
