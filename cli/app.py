@@ -16,7 +16,7 @@ from .console import discard, fail, open_closed_streams, warn, write_progress
 from .flags import Command, with_flags
 
 # Each is a module with a `command`: a function, or a Typer for a group.
-COMMANDS = ("convert", "place", "edit", "diff", "train", "run", "inspect", "ops", "devices", "cache")
+COMMANDS = ("convert", "place", "edit", "diff", "train", "merge", "run", "inspect", "ops", "devices", "cache")
 
 
 def _print_version(asked: bool) -> None:

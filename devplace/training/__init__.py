@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from devplace.training.model.merging import merge_adapters
 from devplace.training.optim.optimizers import OPTIMIZERS, Optimizer
 from devplace.training.reports import Evaluation, Interrupted, Metric, Progress, Result
 from devplace.training.run import Callback, Run
@@ -27,6 +28,7 @@ __all__ = [
     "TrainState",
     "TrainStep",
     "Trainer",
+    "merge_adapters",
 ]
 
 # These import ONNX, which a process that only starts ranks does not need.

@@ -3,27 +3,14 @@
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper, parser
 
 from devplace import DevplaceWarning, Trainer
 from devplace.errors import DataError, TrainingError
 from tests.support.stock_onnxruntime import run_stock
+from tests.support.trained_models import forward_of, forward_proto, initializers, model_of, roles_of, source_of
 from tests.support.training_runs import assert_close, losses_in, small_data
 
 DATA = small_data()
-
-
-def model_of(text, opset=17, **shapes):
-    model = parser.parse_model(f'<ir_version: 8, opset_import: ["": {opset}]> {text}')
-    random = np.random.default_rng(0)
-    for name, given in shapes.items():
-        array = given if isinstance(given, np.ndarray) else random.standard_normal(given, np.float32)
-        model.graph.initializer.append(numpy_helper.from_array(array, name))
-    return model
-
-
-def initializers(folder):
-    return {each.name: numpy_helper.to_array(each) for each in onnx.load(folder / "model.onnx").graph.initializer}
 
 
 def reshaping(batch):
@@ -83,10 +70,7 @@ def test_weights_that_pytorch_merged_for_being_equal_train_apart(tmp_path):
     model.producer_name = "pytorch"
     with pytest.warns(DevplaceWarning, match="merged weights that were equal into 'ones', 'zeros'"):
         Trainer(model, DATA, lr=1).fit(tmp_path)
-    weights, start = (
-        initializers(tmp_path),
-        {each.name: numpy_helper.to_array(each) for each in model.graph.initializer},
-    )
+    weights, start = initializers(tmp_path), initializers(model)
     hidden = DATA["data"] @ start["w"] + start["b1"]
     # The normalisation takes away what the first bias adds, so it has no gradient of its own.
     assert_close(weights, {"b1": start["b1"], "zeros_1": 0.1 * hidden.mean(0), "b2": start["b1"] + weights["zeros"]})
@@ -115,3 +99,122 @@ def test_weights_in_a_file_beside_the_model(tmp_path):
     Trainer(tmp_path / "split.onnx", DATA).fit(tmp_path / "split")
     Trainer(reshaping("N"), DATA).fit(tmp_path / "whole")
     assert_close(initializers(tmp_path / "split"), initializers(tmp_path / "whole"), 0)
+
+
+def constant(name, array):
+    kind = "int64" if array.dtype.kind == "i" else "float"
+    return f"{name} = Constant<value = {kind}{list(array.shape)} {{{str(array.ravel().tolist())[1:-1]}}}>()"
+
+
+def sizes(name, *values):
+    return constant(name, np.array(values))
+
+
+PER_SAMPLE = {
+    "heads that share the batch's axis": lambda n: (
+        f"""{sizes("a", 2 * n, 3, 2)} {sizes("b", n, 18)}
+        h = Reshape(x, a) t = Transpose<perm = [0, 2, 1]>(h) s = MatMul(h, t) y = Reshape(s, b)"""
+    ),
+    "positions before the batch": lambda n: (
+        f"""{sizes("a", 3 * n, 4)} {sizes("b", 3, n, 4)}
+        t = Transpose<perm = [1, 0, 2]>(x) r = Reshape(t, a) s = Softmax(r) u = Reshape(s, b)
+        y = Transpose<perm = [1, 0, 2]>(u)"""
+    ),
+    "a mask for each sample": lambda n: f"{constant('m', np.tile(np.eye(3, 4), (n, 1, 1)))} y = Mul(x, m)",
+    "an expanded row": lambda n: (
+        f"""{constant("r", np.arange(4.0))} {sizes("a", n, 1, 4)}
+        e = Expand(r, a) y = Concat<axis = 1>(e, x)"""
+    ),
+    "an expanded sample": lambda n: (
+        f"""{sizes("a", n, 3, 4)}
+        m = ReduceMax<axes = [1]>(x) y = Expand(m, a)"""
+    ),
+    "sizes read from the shape": lambda n: "s = Shape(x) f = Flatten(x) t = Tanh(f) y = Reshape(t, s)",
+    "a resize to sizes": lambda n: f'{sizes("a", n, 3, 8)} y = Resize(x, "", "", a)',
+    "a lookup by sample": lambda n: (
+        f"""{constant("i", np.array([[[k, 2], [k, 0]] for k in range(n)]))}
+        y = GatherND(x, i)"""
+    ),
+    "an einsum": lambda n: 'y = Einsum<equation = "bij,bkj->bik">(x, x)',
+}
+
+
+@pytest.mark.parametrize("length", [3, "L"])
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("case", PER_SAMPLE)
+def test_a_freed_batch_gives_each_sample_what_the_fixed_one_did(case, size, length):
+    model = model_of(f"m (float[{size}, {length}, 4] x) => (float[] y) {{ {PER_SAMPLE[case](size)} }}", unused=(2,))
+    x = np.random.default_rng(0).standard_normal((6, 3, 4), np.float32)
+    expected = np.concatenate([run_stock(model, {"x": part})["y"] for part in np.split(x, 6 // size)])
+    if forward_of(source_of(model)).fixed_batch:
+        assert length == "L"  # Where a second size is dynamic, the batch's place may be unknown.
+    else:
+        np.testing.assert_allclose(run_stock(forward_proto(model), {"x": x[:5]})["y"], expected[:5], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "obstacle"),
+    [
+        (f"{constant('m', np.arange(8.0).reshape(2, 4))} y = Mul(x, m)", "Mul"),
+        ("y = Add(x, w)", "Add"),
+        (f"{constant('n', np.array([2.0]))} s = ReduceSum(x) y = Div(s, n)", "Div"),
+        (f"{sizes('a', 0)} {sizes('b', 2)} y = Slice(x, a, b, a)", "Slice"),
+        ("y = Concat<axis = 0>(x, x)", "Concat"),
+    ],
+)
+def test_a_batch_size_that_may_mean_something_stays_fixed(nodes, obstacle):
+    model = model_of(f"m (float[2, 4] x) => (float[] y) {{ {nodes} }}", w=np.ones((2, 4), "f"))
+    size, reason = forward_of(source_of(model)).fixed_batch
+    assert size == 2
+    assert obstacle in reason
+
+
+def test_constants_of_a_file_with_no_records():
+    angles = np.arange(6)[:, None] * [1, 0.1, 0.01]
+    tensors = {
+        "table": np.float32(np.concatenate([np.sin(angles), np.cos(angles)], 1)),
+        "triangle": np.tri(6, dtype="f"),
+        "offsets": np.float32(-1e9 * np.tri(6)),
+        "shift": np.float32([0.1, 0.2, 0.3])[:, None, None],
+        "ones": np.ones(1, "f"),
+        "zeros": np.zeros(1, "f"),
+        "low": np.array(-1, "f"),
+        "gain": np.ones((6, 6), "f"),
+        "identity": np.eye(6, dtype="f"),
+    }
+    text = f"""m (float[N, 3, 6, 6] x) => (float[] y) {{ {sizes("groups", 0, 1, -1)}
+        a = Sub(x, shift) b = Add(a, table) c = Mul(b, triangle) d = Add(c, offsets) e = Clip(d, low) f = Mul(e, gain)
+        g = MatMul(f, identity) h = Reshape(g, groups) y = InstanceNormalization(h, ones, zeros) }}"""
+    roles = roles_of(model_of(text, **tensors))
+    assert [name for name in tensors if roles[name].status != "constant"] == ["gain", "identity"]
+
+
+def test_weights_in_constant_nodes_train_and_stay_there(tmp_path):
+    start = initializers(reshaping("N"))["w"]
+    model = model_of(f"m (float[N, 6] data) => (float[N, 3] y) {{ {constant('w', start)} y = MatMul(data, w) }}")
+    Trainer(model, DATA).fit(tmp_path / "constant")
+    Trainer(reshaping("N"), DATA).fit(tmp_path / "plain")
+    saved = onnx.load(tmp_path / "constant" / "model.onnx")
+    assert not saved.graph.initializer
+    assert_close(
+        {"w": onnx.numpy_helper.to_array(saved.graph.node[0].attribute[0].t)},
+        {"w": initializers(tmp_path / "plain")["w"]},
+    )
+
+
+def test_a_batch_norm_that_keeps_no_statistics_goes_on_using_the_batchs(tmp_path):
+    text = """m (float[N, 6] data) => (float[N, 3] y) { h = MatMul(data, w)
+        y, m, v = BatchNormalization<training_mode = 1, momentum = 1.0>(h, scale, bias, zeros, ones) }"""
+    model = model_of(text, w=(6, 3), scale=(3,), bias=(3,), zeros=np.zeros(3, "f"), ones=np.ones(3, "f"))
+    Trainer(model, DATA, lr=0.5, steps=3).fit(tmp_path)
+    weights = initializers(tmp_path)
+    hidden = DATA["data"] @ weights["w"]
+    expected = (hidden - hidden.mean(0)) / np.sqrt(hidden.var(0) + 1e-5) * weights["scale"] + weights["bias"]
+    np.testing.assert_allclose(run_stock(tmp_path / "model.onnx", DATA)["y"], expected, atol=1e-5)
+    assert losses_in(tmp_path)[-1] < losses_in(tmp_path)[0]
+
+
+def test_a_momentum_that_never_updates_the_statistics_is_pointed_out():
+    text = "m (float[N, 3] x) => (float[N, 3] y) { y = BatchNormalization<momentum = 1.0>(x, s, b, m, v) }"
+    with pytest.warns(DevplaceWarning, match="never updated"):
+        roles_of(model_of(text, s=(3,), b=(3,), m=(3,), v=np.ones(3, "f")))

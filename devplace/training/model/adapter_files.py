@@ -9,39 +9,15 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from devplace.arguments import as_path
 from devplace.data import read_arrays
-from devplace.errors import DevplaceWarning, FileError, UsageError
-from devplace.files import PathLike, array_chunks, atomic_write, find_onnx_file
-from devplace.graph.files import external_files, load_onnx, save_onnx
+from devplace.errors import DevplaceWarning, FileError
+from devplace.files import array_chunks, atomic_write
 from devplace.tensors import Array
 from devplace.training.model.source import ADAPTERS
 from devplace.training.model.stored import Adapter, StoredModel, tensors_of
 from devplace.training.passes.adapters import linear_layers
 
 FORMAT, VERSION = "devplace adapters", 1
-
-
-def merge_adapters(model: PathLike, adapters: PathLike, output: PathLike) -> None:
-    """Write the model that a run with `lora_save="adapters"` trained.
-
-    Args:
-        model: The .onnx file that the run started from.
-        adapters: The run's adapters.npz, or its folder.
-        output: The .onnx file to write. It gets external data if `model` has that.
-
-    Raises:
-        FileError: A file cannot be read or written, or the adapters belong to a model with other layers.
-        UsageError: `output` is one of the inputs.
-    """
-    base, file, output = as_path("model", model), as_path("adapters", adapters), as_path("output", output)
-    base, file = find_onnx_file(base) or base, file / ADAPTERS if file.is_dir() else file
-    loaded = load_onnx(base)
-    data = external_files(loaded)
-    for target in (output, Path(f"{output}.data")):
-        if target.exists() and any(each.exists() and target.samefile(each) for each in (base, file, *data)):
-            raise UsageError(f"{target} is one of the inputs, and would be overwritten. Choose another output.")
-    save_onnx(with_adapters(StoredModel(loaded, inline=True), file), output, external=bool(data))
 
 
 def write_adapters(

@@ -161,8 +161,7 @@ class Caffe2Source:
     def result(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> Model:
         return self._deployed(with_trained_weights(self._model, weights))
 
-    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, Any] | None = None) -> None:
-        notes = {key: text for key, text in (notes or {}).items() if isinstance(text, str)}
+    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> None:
         deployed, self._saved_weights = self.result(weights), weights
         exported = self._exported(deployed)[0]
         exported.model.metadata_props.update(notes or {})

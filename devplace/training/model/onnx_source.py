@@ -9,6 +9,7 @@ import onnx
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
+from devplace.data.preprocessing import read_preprocessing
 from devplace.data.samples import Samples
 from devplace.devices import Generator
 from devplace.errors import UsageError
@@ -69,7 +70,7 @@ class OnnxSource:
         return {name: TensorSpec(dtype, shape and (BATCH, *shape[1:])) for name, (dtype, shape) in specs.items()}
 
     def image_options(self, given: ImageOptions) -> ImageOptions:
-        return given
+        return given.over(read_preprocessing(self.weights.model.metadata_props, self.name).images)
 
     def forward(self, inputs: Mapping[str, TensorSpec], outputs: Sequence[str]) -> Forward:
         model = cut(self._model, outputs)
@@ -87,8 +88,7 @@ class OnnxSource:
     def result(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> onnx.ModelProto:
         return to_proto(self._trained(weights, notes))
 
-    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, Any] | None = None) -> None:
-        notes = {key: text for key, text in (notes or {}).items() if isinstance(text, str)}
+    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> None:
         if ADAPTERS in self.written:
             write_adapters(folder / ADAPTERS, self.weights, *self._as_stored(weights), notes or {})
         else:

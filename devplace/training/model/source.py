@@ -1,7 +1,6 @@
 """What training asks of the model that it was given, be it a Caffe2 net or an ONNX model."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -21,17 +20,13 @@ SAVED_FILES = (ONNX_MODEL, f"{ONNX_MODEL}.data", ADAPTERS, "predict_net.pb", "in
 """All that a source may write."""
 
 
-@dataclass(frozen=True)
-class Forward:
+class Forward(NamedTuple):
     model: ir.Model
     """In inference mode and opset 21, with no half precision. The first axis of each input is the batch, `N`."""
     weights: Mapping[str, Weight]
     """What is known of its float initializers. Any other is a constant."""
     fixed_batch: tuple[int, str] | None = None
     """The one batch size that the model takes, if it could not be made dynamic, and why."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.model, self.weights))
 
 
 class Labelled(NamedTuple):
@@ -84,7 +79,7 @@ class Source(Protocol):
     def result(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> Model | onnx.ModelProto:
         """The model with these weights of the forward graph, ready for inference. `notes` are ONNX metadata."""
 
-    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, Any] | None = None) -> None:
+    def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> None:
         """Write `result`."""
 
     def verify(self, folder: Path, batch: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
