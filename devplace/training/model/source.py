@@ -1,8 +1,8 @@
 """What training asks of the model that it was given, be it a Caffe2 net or an ONNX model."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import onnx
 import onnx_ir as ir
