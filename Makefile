@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint bench slurm caffe2 torch constraints
+.PHONY: demo test lint bench slurm caffe2 runtimes torch constraints
 
 demo: $(VENV)/installed
 	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
@@ -43,6 +43,15 @@ caffe2: .venv-caffe2/installed
 		torch==1.10.2 'protobuf<3.21' 'numpy<1.20' future six onnx==1.8.1
 	touch $@
 
+# The other runtimes that exports are checked on. OpenVINO's only other dependency is its telemetry.
+runtimes: .venv-old-ort/installed $(VENV)/installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --no-deps \
+		openvino opencv-python-headless
+.venv-old-ort/installed: | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-old-ort
+	$(BIN)/uv pip install --quiet --python .venv-old-ort/bin/python onnxruntime==1.16.3 'numpy<2'
+	touch $@
+
 # PyTorch, the peer of the training benchmarks.
 torch: .venv-torch/installed
 .venv-torch/installed:
@@ -52,4 +61,4 @@ torch: .venv-torch/installed
 
 constraints: | $(BIN)/uv
 	echo uv | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \
-		--extra test --extra lint --extra webgpu pyproject.toml - --output-file constraints.txt
+		--extra test --extra lint --extra webgpu --extra opencv --extra openvino pyproject.toml - --output-file constraints.txt

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from devplace.converting import convert
     from devplace.devices import Device, Generator, Stream, device_scope, stream
     from devplace.editing import Editor, NetBuilder, inspect
     from devplace.errors import DevplaceError, DevplaceWarning
@@ -30,6 +31,7 @@ __all__ = [
     "TrainStep",
     "Trainer",
     "batched",
+    "convert",
     "device_scope",
     "inspect",
     "load",
@@ -41,6 +43,7 @@ __all__ = [
 
 # Resolved on first use: importing onnx alone takes about a second.
 _NAMES_BY_PACKAGE = {
+    "converting": ("convert",),
     "devices": ("Device", "Generator", "Stream", "device_scope", "stream"),
     "editing": ("Editor", "NetBuilder", "inspect"),
     "errors": ("DevplaceError", "DevplaceWarning"),

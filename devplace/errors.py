@@ -44,11 +44,11 @@ class GraphError(DevplaceError):
 
 
 class ConversionError(DevplaceError):
-    """A net cannot be converted. `problems` lists every reason that was found."""
+    """A net cannot be converted. `problems` lists every reason that was found, and `operators` the types to blame."""
 
-    def __init__(self, *problems: str) -> None:
+    def __init__(self, *problems: str, operators: Iterable[str] = ()) -> None:
         super().__init__(*problems)
-        self.problems = problems
+        self.problems, self.operators = problems, tuple(dict.fromkeys(operators))
 
     def __str__(self) -> str:
         if len(self.problems) == 1:

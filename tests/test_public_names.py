@@ -10,11 +10,12 @@ from devplace.cli.app import build_app
 import devplace
 
 PINNED = Path(__file__).with_name("public_names.txt")
-PACKAGES = """autodiff data devices distributed editing errors export graph net placement runtime tensors tracing
-    training training.losses""".split()
+PACKAGES = """autodiff converting data devices distributed editing errors export graph lowering net placement runtime
+    tensors tracing training training.losses""".split()
 # Users receive these and do not construct them.
-HANDED_OUT = """Assignment Communicator Dataset Detections DeviceTensor Difference Evaluation Event Explanation Export
-    KernelTable Node OpContext Part Prediction Progress Result Run Signature Step Summary Total Traced TrainState Value""".split()
+HANDED_OUT = """Assignment Communicator ConvertedFile Dataset Detections DeviceTensor Difference Evaluation Event
+    Explanation Export KernelTable NetOutcome Node OpContext Part Prediction Progress Result Run Signature Site Step
+    Summary Total Traced TrainState Value Verified""".split()
 
 
 def parameters_of(thing):

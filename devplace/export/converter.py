@@ -19,6 +19,7 @@ class Converter:
     def __init__(self, g: Builder, options: Options, user_rules: Mapping[str, Rule], *, pins: bool) -> None:
         self.problems: list[str] = []
         self.g, self.options, self._user_rules, self._pins = g, options, user_rules, pins
+        self._failed: list[str] = []
         self._without_rule: dict[str, list[Op]] = {}
 
     def run(
@@ -58,7 +59,9 @@ class Converter:
     def raise_problems(self) -> None:
         unknown = [self._describe_missing_rule(ops) for ops in self._without_rule.values()]
         if unknown or self.problems:
-            raise ConversionError(*unknown, *dict.fromkeys(self.problems))
+            raise ConversionError(
+                *unknown, *dict.fromkeys(self.problems), operators=[*self._without_rule, *self._failed]
+            )
 
     def _convert(self, op: Op, workspace: Workspace, wanted: Sequence[str], device: DeviceOption | None) -> Workspace:
         failed = dict.fromkeys(wanted, Absent())
@@ -67,6 +70,7 @@ class Converter:
             return failed
         run = functools.partial(self.run, device=device)
         context = OpContext(op, rule.alias_of or op.type, self.g, self.options, workspace, wanted, run)
+        earlier_problems = len(self.problems)
         try:
             check_engine(context)
             inputs = [] if rule.nested else [read_blob(context, blob) for blob in op.inputs]
@@ -87,6 +91,7 @@ class Converter:
                 if (value := tensor_of(result)) is not None:
                     self.g.label(value, blob)
             return results
+        self._failed += [op.type] * (len(self.problems) > earlier_problems)
         return failed
 
     def _rule(self, op: Op) -> Rule | None:

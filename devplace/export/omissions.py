@@ -1,13 +1,14 @@
 """Naming what an export leaves out although Caffe2's run depends on it, or shows it."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from devplace.errors import DevplaceWarning
 from devplace.export.context import Blob, Quantized
 from devplace.export.plan import ExportPlan
 from devplace.export.sharing import changes_values
 from devplace.net import Op
+from devplace.net.roles.outputs import tensorless_blobs
 from devplace.net.versions import Dataflow, Version
 
 _PREPROCESSING_READERS = ("ImageInput", "VideoInput")
@@ -15,9 +16,25 @@ _ABOUT_READING = ("batch_size", "decode_threads", "is_test", "label_type", "orde
 _ABOUT_CUDNN = ("cudnn_exhaustive_search", "ws_nbytes_limit")
 
 
-def warn_of_omissions(plan: ExportPlan, outputs: Mapping[str, Blob]) -> None:
-    for message in (*_side_effects(plan), *_preprocessing(plan), *_state(plan), *_scales(outputs)):
+def warn_of_omissions(plan: ExportPlan, declared: Sequence[str], outputs: Mapping[str, Blob]) -> None:
+    for message in (
+        *_declared_outputs(plan, declared),
+        *_side_effects(plan),
+        *_preprocessing(plan),
+        *_state(plan),
+        *_scales(outputs),
+    ):
         warnings.warn(message, DevplaceWarning, stacklevel=3)
+
+
+def _declared_outputs(plan: ExportPlan, declared: Sequence[str]) -> Iterator[str]:
+    kept = {*plan.outputs, *plan.inputs, *tensorless_blobs(plan.net)}
+    if dropped := [blob for blob in dict.fromkeys(declared) if blob not in kept]:
+        yield f"the declared outputs {_some(dropped)} belong to the backward pass, and are left out."
+
+
+def _some(blobs: Sequence[str]) -> str:
+    return ", ".join(map(repr, blobs[:3])) + (f" and {len(blobs) - 3} more" if len(blobs) > 3 else "")
 
 
 def _side_effects(plan: ExportPlan) -> Iterator[str]:
@@ -46,10 +63,9 @@ def _state(plan: ExportPlan) -> Iterator[str]:
     flow = Dataflow(ops)
     changed = [blob for blob in plan.weights if _is_read(flow, blob) and any(_changers(ops, flow, blob))]
     if changed:
-        listed = ", ".join(map(repr, changed[:3])) + (f" and {len(changed) - 3} more" if len(changed) > 3 else "")
         yield (
-            f"the net changes {listed}, which its next run would read. An ONNX model keeps no state, so each run is "
-            "like the first. To carry the state yourself, name those blobs in both `inputs=` and `outputs=`."
+            f"the net changes {_some(changed)}, which its next run would read. An ONNX model keeps no state, so "
+            "each run is like the first. To carry the state yourself, name it in both `inputs=` and `outputs=`."
         )
 
 

@@ -4,7 +4,13 @@ from dataclasses import replace
 
 from devplace.export.context import OpContext
 from devplace.export.operators.common.layout import channels_first, in_own_order, is_channels_last
-from devplace.export.operators.common.windows import LegacyPad, Window, read_window, resolve_padding, spatial_argument
+from devplace.export.operators.common.windows import (
+    Caffe2Window,
+    LegacyPad,
+    read_window,
+    resolve_padding,
+    spatial_argument,
+)
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
 
@@ -72,7 +78,7 @@ def convolve_transposed(op: OpContext, x: Value, w: Value, b: Value | None, grou
 
 
 def _check_weights(
-    op: OpContext, x: Value, w: Value, b: Value | None, window: Window, inputs: Size, outputs: Size
+    op: OpContext, x: Value, w: Value, b: Value | None, window: Caffe2Window, inputs: Size, outputs: Size
 ) -> None:
     """ONNX's inference lets these through, and they are how weights of another net show."""
     pairs: list[tuple[object, object]] = [(x.dim(1), inputs), (w.rank, x.rank)]

@@ -6,7 +6,7 @@ import numpy as np
 
 from devplace.export.context import OpContext
 from devplace.export.operators.common.layout import channels_first, in_own_order, is_channels_last
-from devplace.export.operators.common.windows import LegacyPad, Window, read_window, resolve_padding
+from devplace.export.operators.common.windows import Caffe2Window, LegacyPad, read_window, resolve_padding
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
 
@@ -69,7 +69,7 @@ def _block_pads(op: OpContext) -> tuple[int, int]:
     return top, pad
 
 
-def _plane_window(op: OpContext) -> Window:
+def _plane_window(op: OpContext) -> Caffe2Window:
     """Im2Col and Col2Im read their arguments otherwise than a convolution: each side counts alone."""
     kernel, strides, dilations = (
         [op.arg(f"{name}_{side}", int, op.arg(name, int, default)) for side in "hw"]
@@ -78,10 +78,10 @@ def _plane_window(op: OpContext) -> Window:
     pad = op.arg("pad", int, 0)
     if min(kernel + strides + dilations) < 1 or pad < 0:
         raise op.error("its kernel, strides and dilations must be positive, and its pad not negative. Correct it.")
-    return Window(kernel, strides, dilations, [pad] * 4)
+    return Caffe2Window(kernel, strides, dilations, [pad] * 4)
 
 
-def _output_sizes(sizes: Sequence[Size], window: Window) -> list[Size]:
+def _output_sizes(sizes: Sequence[Size], window: Caffe2Window) -> list[Size]:
     return [
         (size + sum(window.pads[axis :: len(sizes)]) - window.dilations[axis] * (window.kernel[axis] - 1) - 1)
         // window.strides[axis]
@@ -90,7 +90,7 @@ def _output_sizes(sizes: Sequence[Size], window: Window) -> list[Size]:
     ]
 
 
-def _columns(op: OpContext, x: Value, window: Window) -> Value:
+def _columns(op: OpContext, x: Value, window: Caffe2Window) -> Value:
     """The windows of channels-first `x`, as an image in the operator's order with one channel for each element."""
     g, axes = op.g, len(window.kernel)
     count, channels, *sizes = x.dims

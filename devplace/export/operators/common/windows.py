@@ -19,7 +19,7 @@ class LegacyPad(enum.IntEnum):
 
 
 @dataclass(frozen=True)
-class Window:
+class Caffe2Window:
     kernel: list[int]
     strides: list[int]
     dilations: list[int]
@@ -53,12 +53,12 @@ def spatial_argument(op: OpContext, name: str, sides: str = "hw") -> list[int]:
     return listed
 
 
-def read_window(op: OpContext, x: Value) -> Window:
+def read_window(op: OpContext, x: Value) -> Caffe2Window:
     if op.arg("global_pooling", bool, False):
         raise op.error("global_pooling is for pools. Give it a kernel size instead.")
     axes = x.rank - 2
     kernel = spatial_argument(op, "kernel")
-    window = Window(
+    window = Caffe2Window(
         kernel,
         spatial_argument(op, "stride") or [1] * axes,
         spatial_argument(op, "dilation") or [1] * axes,
@@ -74,7 +74,7 @@ def read_window(op: OpContext, x: Value) -> Window:
     return window
 
 
-def resolve_padding(op: OpContext, x: Value, window: Window) -> tuple[Value, Window]:
+def resolve_padding(op: OpContext, x: Value, window: Caffe2Window) -> tuple[Value, Caffe2Window]:
     """Turn a legacy padding into ONNX's, for channels-first `x`, which comes back cropped if a pad is negative."""
     if window.legacy == LegacyPad.SAME:
         return _same(op, x, window)
@@ -97,7 +97,7 @@ def _rounding_up_tail(size: int | str, kernel: int, stride: int, head: int) -> i
     return tail if isinstance(size, str) else max(tail - (size + head + tail - kernel) % stride, 0)
 
 
-def _same(op: OpContext, x: Value, window: Window) -> tuple[Value, Window]:
+def _same(op: OpContext, x: Value, window: Caffe2Window) -> tuple[Value, Caffe2Window]:
     if max(window.dilations) > 1:
         raise op.error("Caffe2 has no SAME padding with dilation. Give explicit pads.")
     heads: list[Size] = []

@@ -21,7 +21,7 @@ from devplace.graph import Value
 from devplace.graph.control import loop
 
 
-class Samples(NamedTuple):
+class BinSamples(NamedTuple):
     """The four neighbours of each sample in each bin of one region."""
 
     weights: Value
@@ -65,7 +65,7 @@ class Alignment:
             coordinate_transformation_mode="half_pixel" if self.aligned else "output_half_pixel",
         )
 
-    def in_turns(self, x: Value, rois: Value, box_size: int, combine: Callable[[Samples], Value]) -> Value:
+    def in_turns(self, x: Value, rois: Value, box_size: int, combine: Callable[[BinSamples], Value]) -> Value:
         """Channels-last pooling, a region at a time, as each has its own number of samples."""
         g, (_, height, width, channels) = x.g, x.dims
         pixels = x.flatten(3)
@@ -88,7 +88,7 @@ class Alignment:
             rows, row_weights = _neighbours(ys, g.scalar(height))
             weights = (row_weights.unsqueeze(5) * column_weights.unsqueeze(4)).flatten(2)
             places = (rows.unsqueeze(5) * width + columns.unsqueeze(4)).flatten(2) + first_pixels.gather(index)
-            samples = Samples(weights.unsqueeze(1), pixels.gather(places), g.scalar(weights.dim(1) // 4))
+            samples = BinSamples(weights.unsqueeze(1), pixels.gather(places), g.scalar(weights.dim(1) // 4))
             return None, [], [combine(samples)]
 
         [pooled] = loop(g, pool, [], count=rois.dim(0))
@@ -127,7 +127,7 @@ def roi_align(op: OpContext, x: Value, rois: Value) -> Value:
 def roi_align_rotated(op: OpContext, x: Value, rois: Value) -> Value:
     check_columns(op, rois, ROTATED, ROTATED + 1)
 
-    def mean(samples: Samples) -> Value:
+    def mean(samples: BinSamples) -> Value:
         return (samples.weights @ samples.pixels) / op.g.op("Max", samples.per_bin, 1).cast(np.float32)
 
     y = Alignment.of(op).in_turns(channels_first(op, x).move_axis(1, -1), rois, ROTATED, mean)

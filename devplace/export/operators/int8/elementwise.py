@@ -8,7 +8,7 @@ import numpy as np
 
 from devplace.export.context import OpContext, Quantized
 from devplace.export.operators.int8.rounding import round_once
-from devplace.export.operators.int8.scales import HIGHEST, Target, at_least, is_qdq, real_values, rearranged
+from devplace.export.operators.int8.scales import HIGHEST, Int8Target, at_least, is_qdq, real_values, rearranged
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.tensors import Array
@@ -19,7 +19,7 @@ _PROBABILITY_STEPS = 256
 
 @rule("Int8Add", "Int8AddRelu", "Int8Sum", "Int8SumRelu")
 def add(op: OpContext, a: Quantized, b: Quantized) -> Quantized:
-    target = Target.of(op)
+    target = Int8Target.of(op)
     op.g.refine(a.integers, [size if isinstance(size, int) else None for size in b.integers.shape])
 
     def combine(a: Quantized, b: Quantized) -> Value:
@@ -41,7 +41,7 @@ def relu(op: OpContext, x: Quantized) -> Quantized:
 
 @rule("Int8LeakyRelu")
 def leaky_relu(op: OpContext, x: Quantized, *, alpha: float = 0.01) -> Quantized:
-    target = Target.of(op)
+    target = Int8Target.of(op)
     if is_qdq(op):
         return target.holding(target.quantize(op.g.op("LeakyRelu", real_values(x), alpha=alpha)))
     steps = _levels(x) * (np.float32(x.scale) / np.float32(target.scale))
@@ -80,8 +80,8 @@ def _between_convolutions(combine: Callable[..., Value], *inputs: Quantized) -> 
     return combine(*(replace(x, integers=x.integers.move_axis(-1, 1)) for x in inputs)).move_axis(1, -1)
 
 
-def _probability_target(op: OpContext) -> Target:
-    target = Target.of(op)
+def _probability_target(op: OpContext) -> Int8Target:
+    target = Int8Target.of(op)
     if (target.scale, target.zero_point) != (1 / _PROBABILITY_STEPS, 0):
         raise op.error("Caffe2 needs its Y_scale to be 1/256 and its Y_zero_point 0. Correct the net.")
     return target
@@ -91,6 +91,6 @@ def _levels(x: Quantized) -> Array:
     return np.arange(HIGHEST + 1, dtype=np.float32) - np.float32(x.zero_point)
 
 
-def _look_up(x: Quantized, steps: Array, target: Target) -> Quantized:
+def _look_up(x: Quantized, steps: Array, target: Int8Target) -> Quantized:
     table = np.clip(np.rint(steps) + target.zero_point, 0, HIGHEST).astype(np.uint8)
     return target.holding(x.integers.g.constant(table).gather(x.integers.cast(np.int32)))

@@ -12,7 +12,7 @@ from devplace.export.context import OpContext, Quantized
 from devplace.export.operators.common.layout import per_channel
 from devplace.export.operators.convolution import convolve, convolve_transposed
 from devplace.export.operators.int8.rounding import requantize
-from devplace.export.operators.int8.scales import HIGHEST, Target, centred, is_qdq, planar, real_values
+from devplace.export.operators.int8.scales import HIGHEST, Int8Target, centred, is_qdq, planar, real_values
 from devplace.export.rules import rule
 from devplace.graph import Value
 from devplace.tensors import Array
@@ -40,7 +40,7 @@ def fully_connected(
 ) -> Quantized:
     if (axis, axis_w) != (1, 1):
         op.warn("its axis and axis_w are ignored, as Caffe2 ignores them.")
-    g, target = op.g, Target.of(op)
+    g, target = op.g, Int8Target.of(op)
     rows, weights = replace(x, integers=x.integers.flatten()), replace(w, integers=w.integers.flatten().transpose())
     bias = _bias(op, x, w, b)
     if is_qdq(op):
@@ -59,7 +59,7 @@ def _bias(op: OpContext, x: Quantized, w: Quantized, b: Quantized) -> Quantized:
 def _convolve(
     op: OpContext, apply: _Convolve, x: Quantized, w: Quantized, b: Quantized, group: int, summed_axis: int
 ) -> Quantized:
-    target, b = Target.of(op), _bias(op, x, w, b)
+    target, b = Int8Target.of(op), _bias(op, x, w, b)
     if is_qdq(op):
         y = target.quantize(apply(op, real_values(x), real_values(w), real_values(b), group))
     else:

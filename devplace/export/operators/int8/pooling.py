@@ -8,11 +8,11 @@ import numpy as np
 from devplace.export.context import OpContext, Quantized
 from devplace.export.operators.common.windows import read_window, resolve_padding
 from devplace.export.operators.detection.boxes import UPRIGHT, check_columns
-from devplace.export.operators.detection.roi_align import Alignment, Samples
+from devplace.export.operators.detection.roi_align import Alignment, BinSamples
 from devplace.export.operators.int8.rounding import round_once, round_twice
 from devplace.export.operators.int8.scales import (
     HIGHEST,
-    Target,
+    Int8Target,
     at_least,
     centred,
     is_qdq,
@@ -44,7 +44,7 @@ def max_pool(op: OpContext, x: Quantized) -> Quantized:
 @rule("Int8AveragePool", "Int8AveragePoolRelu", ignores=["count_include_pad", "group"])
 def average_pool(op: OpContext, x: Quantized) -> Quantized:
     """The pads always count."""
-    g, target, x = op.g, Target.of(op), planar(op, x)
+    g, target, x = op.g, Int8Target.of(op), planar(op, x)
     if is_qdq(op):
         return target.holding(target.quantize(pool(op, real_values(x), "Average", count_pads=True)).move_axis(1, -1))
     if is_global(op):
@@ -60,7 +60,7 @@ def average_pool(op: OpContext, x: Quantized) -> Quantized:
 
 @rule("Int8RoIAlign")
 def roi_align(op: OpContext, x: Quantized, rois: Value) -> Quantized:
-    g, target, alignment, planes = op.g, Target.of(op), Alignment.of(op), planar(op, x)
+    g, target, alignment, planes = op.g, Int8Target.of(op), Alignment.of(op), planar(op, x)
     check_columns(op, rois, UPRIGHT, UPRIGHT + 1)
     if is_qdq(op):
         # In Caffe2, a sample outside the image is the integer 0, and not the zero point.
@@ -68,7 +68,7 @@ def roi_align(op: OpContext, x: Quantized, rois: Value) -> Quantized:
         return target.holding(target.quantize(pooled).move_axis(1, -1))
     powers_of_two = g.constant(0.5 ** np.arange(2 * _MULTIPLIER_BITS))
 
-    def mean(samples: Samples) -> Value:
+    def mean(samples: BinSamples) -> Value:
         weights = g.op("Round", samples.weights * HIGHEST).cast(np.uint8)
         count = samples.per_bin.cast(np.float64)
         sums = g.op("MatMulInteger", weights, samples.pixels).cast(np.float64) - count * (x.zero_point * HIGHEST)

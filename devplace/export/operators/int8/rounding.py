@@ -5,19 +5,19 @@ import math
 import numpy as np
 
 from devplace.export.context import OpContext, Quantized
-from devplace.export.operators.int8.scales import HIGHEST, Target
+from devplace.export.operators.int8.scales import HIGHEST, Int8Target
 from devplace.graph import Value
 
 # Below the last bit of any product that is rounded here, and above the last bit of a float64 under 512.
 _TIE_BREAK = 2.0**-43
 
 
-def round_once(steps: Value, target: Target) -> Value:
+def round_once(steps: Value, target: Int8Target) -> Value:
     """The integers nearest to float64 `steps` from the zero point. Halves go away from it."""
     return _round(steps, steps.g.constant(_TIE_BREAK, np.float64), target)
 
 
-def round_twice(steps: Value, last_bit: Value, target: Target) -> Value:
+def round_twice(steps: Value, last_bit: Value, target: Int8Target) -> Value:
     """The same after first rounding to multiples of `last_bit`, a power of two, with halves going up.
 
     Together, the two roundings move each threshold toward the zero point by half of `last_bit`.
@@ -25,7 +25,7 @@ def round_twice(steps: Value, last_bit: Value, target: Target) -> Value:
     return _round(steps, steps.g.where(last_bit < 1, last_bit * 0.5, 0), target)
 
 
-def requantize(op: OpContext, sums: Value, x: Quantized, w: Quantized, target: Target) -> Value:
+def requantize(op: OpContext, sums: Value, x: Quantized, w: Quantized, target: Int8Target) -> Value:
     """The result of a convolution or a matrix product, from its float64 sums of products of integers."""
     factor = float(np.float32(x.scale) * np.float32(w.scale) / np.float32(target.scale))
     if not 0 < factor < 1:
@@ -34,7 +34,7 @@ def requantize(op: OpContext, sums: Value, x: Quantized, w: Quantized, target: T
     return round_twice(sums * factor, op.g.constant(last_bit, np.float64), target)
 
 
-def _round(steps: Value, nudge: Value, target: Target) -> Value:
+def _round(steps: Value, nudge: Value, target: Int8Target) -> Value:
     """Round to nearest, after moving away from zero by `nudge`. The cast does it, by truncating."""
     g, offset = steps.g, target.zero_point + 0.5
     if target.lowest == target.zero_point:

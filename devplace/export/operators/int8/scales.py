@@ -18,7 +18,7 @@ HIGHEST = 255
 _DRIFT = "the qdq form rounds differently from Caffe2, so Int8 values may drift. Leave `int8=` out for exact ones."
 
 
-class Target(NamedTuple):
+class Int8Target(NamedTuple):
     """What an operator's result is to be."""
 
     scale: float
@@ -27,7 +27,7 @@ class Target(NamedTuple):
     """The zero point if the operator ends in a Relu, and else 0."""
 
     @classmethod
-    def of(cls, op: OpContext) -> "Target":
+    def of(cls, op: OpContext) -> "Int8Target":
         scale, zero_point = op.arg("Y_scale", float, 1.0), op.arg("Y_zero_point", int, 0)
         if not 0 < scale < math.inf or not 0 <= zero_point <= HIGHEST:
             raise op.error(f"its Y_scale must be positive, and its Y_zero_point from 0 to {HIGHEST}. Correct the net.")
@@ -85,7 +85,7 @@ def rearranged(op: OpContext, x: Quantized, integers: Value) -> Quantized:
 
 @rule("Int8Quantize")
 def quantize(op: OpContext, x: Value) -> Quantized:
-    g, target = op.g, Target.of(op)
+    g, target = op.g, Int8Target.of(op)
     if op.options.int8 == "qdq" and x.constant is None:
         return target.holding(target.quantize(x))
     # No QuantizeLinear here: a runtime would take it as leave to compute what comes before it in integers.

@@ -10,7 +10,7 @@ import numpy as np
 from devplace.export.context import Blob, OpContext, Workspace
 from devplace.export.converter import read_blob
 from devplace.export.operators.control import required_net
-from devplace.export.operators.recurrent.patterns import NotStandardError, Step
+from devplace.export.operators.recurrent.patterns import NotStandardError, StepNet
 from devplace.export.operators.recurrent.standard import Layers
 from devplace.export.rules import rule
 from devplace.graph import Size, Value, loop
@@ -97,7 +97,7 @@ def _standard_layers(
         link.internal: _tensor(op, op.workspace, link.external) for link in links if link.external not in initial
     }
     sequences = {name: x if x.dim(0) == steps else x.slice(0, 0, steps) for name, x in sequences.items()}
-    step = Step(step_net, previous, following, {timestep, *(link.internal for link in links)})
+    step = StepNet(step_net, previous, following, {timestep, *(link.internal for link in links)})
     return Layers(op, step, timestep, sequences, initial, lambda name: _tensor(op, op.workspace, name))
 
 

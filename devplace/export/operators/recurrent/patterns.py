@@ -33,7 +33,7 @@ class Cell(NamedTuple):
     linear_before_reset: bool = False
 
 
-class Step:
+class StepNet:
     """A step net. `previous` and `following` give the state that each linked blob reads or writes."""
 
     def __init__(self, net: Net, previous: Mapping[str, str], following: Mapping[str, str], private: set[str]) -> None:

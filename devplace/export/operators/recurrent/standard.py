@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from devplace.export.context import OpContext
-from devplace.export.operators.recurrent.patterns import Cell, NotStandardError, Step
+from devplace.export.operators.recurrent.patterns import Cell, NotStandardError, StepNet
 from devplace.graph import Value
 from devplace.net import Net
 from devplace.net.versions import Version
@@ -21,7 +21,7 @@ class Layers:
     def __init__(
         self,
         op: OpContext,
-        step: Step,
+        step: StepNet,
         timestep: str,
         sequences: Mapping[str, Value],
         initial: Mapping[str, Value],

@@ -4,7 +4,7 @@ import numpy as np
 
 from devplace.export.context import OpContext
 from devplace.export.operators.rowwise import grids
-from devplace.export.operators.rowwise.layouts import Layout, bits_of, scaled
+from devplace.export.operators.rowwise.layouts import RowLayout, bits_of, scaled
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -13,7 +13,7 @@ _NARROWEST_SPAN = 1e-10
 
 @rule("FloatToFused8BitRowwiseQuantized", "HalfFloatToFused8BitRowwiseQuantized")
 def quantize_with_single_scales(op: OpContext, table: Value) -> Value:
-    return _with_leading_axes(Layout.of(op.type).fuse(*grids.single_grid(_rows(table).cast(np.float32))), table)
+    return _with_leading_axes(RowLayout.of(op.type).fuse(*grids.single_grid(_rows(table).cast(np.float32))), table)
 
 
 @rule(
@@ -25,7 +25,7 @@ def quantize_with_single_scales(op: OpContext, table: Value) -> Value:
     ),
 )
 def quantize_with_half_scales(op: OpContext, table: Value) -> Value:
-    rows, bits, layout = _rows(table).cast(np.float32), bits_of(op.type), Layout.of(op.type)
+    rows, bits, layout = _rows(table).cast(np.float32), bits_of(op.type), RowLayout.of(op.type)
     if isinstance(width := rows.dim(1), int) and width % layout.codes_per_byte:
         raise op.error(f"its rows have {width} numbers, not a multiple of {layout.codes_per_byte}. Pad the table.")
     is_greedy = bits < 8 and "GREEDY" in op.source.engine.split(",")
@@ -40,13 +40,13 @@ def quantize_with_half_scales(op: OpContext, table: Value) -> Value:
     "Fused8BitRowwiseQuantizedHalfScaleBiasToHalfFloat",  # In spite of its name, Caffe2 gives float32.
 )
 def restore(op: OpContext, table: Value) -> Value:
-    return _with_leading_axes(Layout.of(op.type).restore(_rows(table)), table)
+    return _with_leading_axes(RowLayout.of(op.type).restore(_rows(table)), table)
 
 
 @rule("Fused2BitRowwiseQuantizedToHalf", "Fused4BitRowwiseQuantizedToHalf", "Fused8BitRowwiseQuantizedToHalfFloat")
 def restore_as_half(op: OpContext, table: Value) -> Value:
     # Caffe2 multiplies and adds with one rounding, and a second would at times give the next float16.
-    rows = Layout.of(op.type).restore(_rows(table), np.float64)
+    rows = RowLayout.of(op.type).restore(_rows(table), np.float64)
     return _with_leading_axes(rows.cast(np.float32).cast(np.float16), table)
 
 

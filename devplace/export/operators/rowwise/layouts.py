@@ -20,12 +20,12 @@ def bits_of(op_type: str) -> int:
 
 
 @dataclass(frozen=True)
-class Layout:
+class RowLayout:
     codes_per_byte: int
     scale_type: DType
 
     @classmethod
-    def of(cls, op_type: str) -> "Layout":
+    def of(cls, op_type: str) -> "RowLayout":
         bits = 8 if "Fake" in op_type else bits_of(op_type)
         return cls(8 // bits, SINGLE if bits == 8 and "HalfScaleBias" not in op_type else HALF)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from devplace.export.context import OpContext
 from devplace.export.operators.common.lists import places_where
 from devplace.export.operators.common.segments import combine_segments, per_row, reduce_by_lengths, segment_ids
-from devplace.export.operators.rowwise.layouts import Layout, scaled
+from devplace.export.operators.rowwise.layouts import RowLayout, scaled
 from devplace.export.rules import rule
 from devplace.graph import Value
 
@@ -16,7 +16,7 @@ def _names(form: str, *reductions: str) -> Iterator[str]:
 
 @rule("GatherFused8BitRowwise")
 def fused_rows(op: OpContext, table: Value, indices: Value) -> Value:
-    return Layout.of(op.type).restore(table.gather(indices))
+    return RowLayout.of(op.type).restore(table.gather(indices))
 
 
 @rule(*_names("Fused{}BitRowwise", "Sum", "Mean"))
