@@ -26,7 +26,7 @@ from devplace.training.objective.building import ACCURACY, COUNTS, MEANS
 from devplace.training.passes.dropout import apply_dropouts
 from devplace.training.passes.shapes import large_weights, with_shapes
 from devplace.training.passes.stages import Stage, cut_after, cut_at_sums
-from devplace.training.passes.statistics import update_statistics, updated
+from devplace.training.passes.statistics import train_nested_norms, update_statistics, updated
 from devplace.training.settings import Settings
 from devplace.training.state import Packing, TrainState
 from devplace.training.task import Task
@@ -161,6 +161,7 @@ class Programs:
         with tracing.span("build the forward graph"):
             g = self._builder(form, [MEANS])
             apply_dropouts(g, task.dropouts, self._generator)
+            train_nested_norms(g, norms)
             return rewrite_for_training(
                 g.finish(),
                 task.trainable.parameters,

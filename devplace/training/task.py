@@ -85,7 +85,7 @@ class Task:
         self.trainable = find_trainable(self.model.graph, g[MEANS].ir, forward.weights, settings.freeze)
         self.dropouts = find_dropouts(g, self.trainable.dropouts)
         self.lone_value_norms = lone_value_norms(g, self.trainable.batch_norms)
-        _warn_of_nested_layers(self.model.graph)
+        _warn_of_nested_norms(self.model.graph, self.trainable.batch_norms if settings.sync_batch_norm else ())
         source.require_savable(self.trainable, self.outputs)
 
     def fed(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -285,8 +285,8 @@ def _take_plan(graph: ir.Graph) -> Device | None:
     return None
 
 
-def _warn_of_nested_layers(graph: ir.Graph) -> None:
+def _warn_of_nested_norms(graph: ir.Graph, batch_norms: Collection[str]) -> None:
     for node in graph.all_nodes():
-        if node.graph is not graph and node.op_type in ("Dropout", "BatchNormalization"):
-            message = f"{describe(node)} is inside a branch or a loop, where it stays in inference mode."
+        if node.graph is not graph and node.outputs[0].name in batch_norms:
+            message = f"{describe(node)} is inside a branch or a loop, where `sync_batch_norm=True` does not reach."
             warnings.warn(message, DevplaceWarning, stacklevel=2)

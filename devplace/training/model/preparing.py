@@ -14,6 +14,7 @@ from devplace.devices import Generator
 from devplace.errors import DevplaceWarning, UsageError
 from devplace.graph import metadata
 from devplace.graph.cleanup import remove_unused
+from devplace.graph.names import Names
 from devplace.graph.nodes import describe
 from devplace.graph.old_operators import without_ceil_mode
 from devplace.graph.opsets import to_current_opset
@@ -125,12 +126,19 @@ def _lift_tensors(model: ir.Model, settings: Settings, *, with_constants: bool) 
 
 
 def _label_nodes(graph: ir.Graph) -> None:
-    """Nodes that are derived from these inherit the labels, for `freeze`, pins, messages and the timeline."""
+    """Nodes that are derived from these inherit the labels, for `freeze`, pins, messages and the timeline.
+
+    Training knows values by name, so those of two branches must not share one.
+    """
+    names: Names[ir.Value] = Names()
+    names.holders.update(ir.convenience.create_value_mapping(graph))
     for node in graph.all_nodes():
         if metadata.SOURCE_TYPE not in node.metadata_props:
             node.metadata_props[metadata.SOURCE_TYPE] = node.op_type
             node.metadata_props[metadata.SOURCE_NAME] = node.name or ""
             node.metadata_props[metadata.SOURCE_OUTPUT] = node.outputs[0].name or ""
+        for value in (value for value in node.outputs if value.name and node.graph is not graph):
+            value.name = names.take(value.name or "", value)
 
 
 def _what_the_exporter_changed(

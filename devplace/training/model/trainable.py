@@ -12,6 +12,7 @@ from devplace.errors import DevplaceWarning, TrainingError, UsageError, suggesti
 from devplace.graph import metadata
 from devplace.graph.nodes import describe, values_read
 from devplace.training.model.weights import Weight, fits, is_setting, is_statistic, listed, named_by
+from devplace.training.passes.nesting import inner_nodes
 from devplace.training.passes.unfolding import DERIVED_FROM
 
 
@@ -70,7 +71,7 @@ def find_trainable(
         if (dtype := graph.initializers[name].dtype) != ir.DataType.FLOAT:
             raise TrainingError(f"the weight {name!r} is {dtype}, which does not train. Make it float32, or freeze it.")
 
-    live = [node for node in graph if node not in frozen_nodes and node.outputs[0] in reached]
+    live = [node for node in graph.all_nodes() if node not in frozen_nodes and node.outputs[0] in reached]
     batch_norms = [
         node
         for node in live
@@ -114,7 +115,7 @@ def _match(globs: Sequence[str], graph: ir.Graph, weights: Mapping[str, Weight])
             known += [label for node in graph for label in _labels(node)]
             hint = suggestion(glob, dict.fromkeys(known)) or " A dry run lists the weights."
             raise UsageError(f"`freeze=` {glob!r} matches no weight and no operator.{hint}")
-        nodes.update(operators)
+        nodes.update(operators, *map(inner_nodes, operators))
         read = (name for node in operators for name in _weights_behind(node))
         frozen.update(dict.fromkeys([*named, *read], f"`freeze=` {glob!r}"))
     return nodes, frozen

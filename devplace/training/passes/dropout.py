@@ -12,14 +12,17 @@ import onnx_ir as ir
 from devplace.devices import Generator
 from devplace.errors import TrainingError
 from devplace.graph import Builder, Size, Value
+from devplace.graph.cleanup import subgraphs
 from devplace.graph.nodes import describe, lineage
 from devplace.training.passes.batch import BATCH
+from devplace.training.passes.nesting import carry, inner_nodes
 
 PLACE = "training/place"
 """The input that holds the step, and how many of its samples come before this batch."""
 
 _ONNX_RATIO = 0.5
 _PRIME = 2**31 - 1
+_TURNS = 1_000_003
 
 
 class Dropout(NamedTuple):
@@ -57,22 +60,45 @@ def apply_dropouts(g: Builder, dropouts: Sequence[Dropout], generator: Generator
     if not dropouts:
         return
     samples, place = g.wrap(g.model.graph.inputs[0]).dim(0), g.input(PLACE, np.int64, [2])
-    for index, dropout in enumerate(dropouts):
-        node = _node_of(g[dropout.output])
-        assert node.inputs[0] is not None
-        x = g.wrap(node.inputs[0])
-        with g.annotated(lineage(node)):
-            kept = _mask(x, dropout, samples, place, generator.derive("dropout", index).numpy())
-            dropped = x * (kept.cast(x.dtype) * (1 / (1 - dropout.ratio)))
-        for old, new in zip(node.outputs, (dropped, kept), strict=False):
-            old.replace_all_uses_with(new.ir, replace_graph_outputs=True)
+    first, chosen = place.gather(1), {each.output: (index, each) for index, each in enumerate(dropouts)}
+
+    def apply_in(graph: ir.Graph, draw: Value) -> None:
+        """`draw` is the step, mixed with the turn of each loop around `graph`."""
+        for node in list(graph):
+            if node.outputs[0].name in chosen:
+                index, dropout = chosen[node.outputs[0].name or ""]
+                assert node.inputs[0] is not None
+                x = g.wrap(node.inputs[0])
+                with g.annotated(lineage(node)):
+                    kept = _mask(x, dropout, samples, draw, first, generator.derive("dropout", index).numpy())
+                    dropped = x * (kept.cast(x.dtype) * (1 / (1 - dropout.ratio)))
+                for old, new in zip(node.outputs, (dropped, kept), strict=False):
+                    old.replace_all_uses_with(new.ir, replace_graph_outputs=True)
+            elif any(inner.outputs[0].name in chosen for inner in inner_nodes(node)):
+                apply_inside(node, draw)
+
+    def apply_inside(node: ir.Node, draw: Value) -> None:
+        def in_turn(body: ir.Graph, turn: Value) -> Value:
+            apply_in(body, (draw * _TURNS + turn) % _PRIME)
+            return turn + 1
+
+        if node.op_type == "Scan":  # It does not count its turns itself.
+            carry(g, node, g.constant(0, np.int64), in_turn)
+            return
+        for body in subgraphs(node):
+            with g.inside(body):
+                if node.op_type == "Loop":
+                    in_turn(body, g.scalar(g.wrap(body.inputs[0])))
+                else:
+                    apply_in(body, draw)
+
+    apply_in(g.model.graph, place.gather(0))
     g.model.graph.sort()
 
 
-def _mask(x: Value, dropout: Dropout, samples: Size, place: Value, random: np.random.Generator) -> Value:
+def _mask(x: Value, dropout: Dropout, samples: Size, step: Value, first: Value, random: np.random.Generator) -> Value:
     """The product of a random word for each row and one for each column, which wraps round, is a random word."""
     g, flat = x.g, x.reshape([samples, -1]) if x.known_shape is None else x
-    step, first = place.gather(0), place.gather(1)
     keys = []
     for axis, size in enumerate(flat.dims or [1]):
         positions = g.range(size)

@@ -1,13 +1,17 @@
 """The running means and variances of batch norm, updated inside the training graph."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx_ir as ir
 
 from devplace.graph import Builder, Value
 from devplace.graph.nodes import lineage
+from devplace.training.passes.nesting import carry, inner_nodes
 from devplace.tuning import BatchStatistics
+
+_ONNX_MOMENTUM = 0.9
 
 
 def updated(running: str) -> str:
@@ -21,6 +25,11 @@ def update_statistics(model: ir.Model, norms: Sequence[BatchStatistics]) -> ir.M
         return model
     g = Builder.from_model(model)
     latest: dict[str, Value] = {}
+    outputs = {value.name: value for value in model.graph.outputs}
+    for running in (name for norm in norms for name in (norm.running_mean, norm.running_variance)):
+        if (nested := outputs.pop(updated(running), None)) is not None:  # The layer is also used inside a body.
+            model.graph.outputs.remove(nested)
+            latest[running] = g.wrap(nested)
     for norm in norms:
         for running, moment in ((norm.running_mean, g[norm.mean]), (norm.running_variance, g[norm.variance])):
             model.graph.outputs.remove(moment.ir)
@@ -31,6 +40,45 @@ def update_statistics(model: ir.Model, norms: Sequence[BatchStatistics]) -> ir.M
     for running, value in latest.items():
         g.output(updated(running), value)
     return g.finish()
+
+
+def train_nested_norms(g: Builder, batch_norms: Collection[str]) -> None:
+    """Make those of these batch norms that lie in branches and loops use the batch, and update their statistics.
+
+    Each call updates them, so a loop does in each turn, and a branch only where it is taken.
+    """
+    main = g.model.graph
+    nested = [node for node in main.all_nodes() if node.graph is not main and node.outputs[0].name in batch_norms]
+    updates: dict[ir.Value, dict[ir.Node, Value]] = {}
+    for node in nested:
+        x, *_, running_mean, running_variance = (value for value in node.inputs if value is not None)
+        assert node.graph is not None
+        with g.inside(node.graph), g.annotated(lineage(node)):
+            rows = g.op("Reshape", g.wrap(x), [0, 0, -1])
+            mean = rows.reduce("Mean", [0, 2])
+            centred = rows - mean.unsqueeze(1)
+            variance, count = (
+                (centred * centred).reduce("Mean", [0, 2]),
+                g.scalar(rows.dim(0) * rows.dim(2), rows.dtype),
+            )
+            unbiased = variance * (count / g.op("Max", count - 1, 1))
+        node.replace_input_with(3, mean.ir)
+        node.replace_input_with(4, variance.ir)
+        updates.setdefault(running_mean, {})[node] = mean
+        updates.setdefault(running_variance, {})[node] = unbiased
+    for running, moments in updates.items():
+        g.output(updated(running.name or ""), _carried(g, moments, main, g.wrap(running)))
+    if nested:
+        main.sort()
+
+
+def _carried(g: Builder, moments: Mapping[ir.Node, Value], graph: ir.Graph, running: Value) -> Value:
+    for node in list(graph):
+        if node in moments:
+            running += (moments[node] - running) * (1 - node.attributes.get_float("momentum", _ONNX_MOMENTUM))
+        elif not moments.keys().isdisjoint(inner_nodes(node)):
+            running = carry(g, node, running, partial(_carried, g, moments))
+    return running
 
 
 def lone_value_norms(g: Builder, batch_norms: Collection[str]) -> frozenset[str]:
