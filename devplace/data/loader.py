@@ -122,8 +122,11 @@ class SampledLoader:
 class IterableLoader:
     """`epoch(number, skipped)` gives this rank's batches. An epoch lasts until every rank has run out of them."""
 
-    def __init__(self, epoch: Callable[[int, int], Iterator[Arrays]], accumulate: int, ranks: Ranks, name: str) -> None:
+    def __init__(
+        self, epoch: Callable[[int, int], Iterator[Arrays]], accumulate: int, ranks: Ranks, name: str, *, repeats: bool
+    ) -> None:
         self._epoch, self._accumulate, self._ranks, self._name = epoch, accumulate, ranks, name
+        self._repeats = repeats
 
     def portions(self, start: Position, most: int | None) -> Generator[Portion, None, None]:
         yield from islice(self._endless(start), most)
@@ -143,13 +146,18 @@ class IterableLoader:
                 filled: list[Arrays] = [*present, *[{}] * (self._accumulate - len(present))]
                 shares, has_more = self._ranks.share(filled, bool(coming))
                 if not any(share.total for share in shares):
-                    raise DataError(
-                        f"{self._name} gives no batch for step {place} of epoch {epoch + 1}. Give an iterable that "
-                        "starts again each time, such as a list or a DataLoader, and not a generator."
-                    )
+                    raise self._exhausted(epoch, place)
+                if not (has_more or self._repeats or failure):
+                    failure = self._exhausted(epoch + 1, 1)
                 after = Position(epoch, place) if has_more else Position(epoch + 1, 0)
                 yield Portion([share for share in shares if share.total], after, failure)
                 if failure is not None:
                     raise failure
                 if not has_more:
                     break
+
+    def _exhausted(self, epoch: int, place: int) -> DataError:
+        return DataError(
+            f"{self._name} gives no batch for step {place} of epoch {epoch + 1}. Give an iterable that starts again "
+            "each time, such as a list or a DataLoader, and not a generator."
+        )

@@ -318,7 +318,7 @@ class IterableFeed:
         return [max((len(x) for x in self.first.values() if x.ndim), default=0) if self._is_batched else self._share]
 
     def loader(self, ranks: Ranks, accumulate: int, order: Generator | None) -> Loader:
-        return IterableLoader(self._epoch, accumulate, ranks, self._name)
+        return IterableLoader(self._epoch, accumulate, ranks, self._name, repeats=self.is_repeatable)
 
     def _begin(self, epoch: int) -> Iterator[Any]:
         # PyTorch's DistributedSampler and Hugging Face's datasets repeat one order unless they are told the epoch.

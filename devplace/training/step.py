@@ -169,7 +169,7 @@ class TrainStep:
             fitted = (self._items.batch(each, self.task, "the batch") for part in ([first], given) for each in part)
             return ({name: array.copy() for name, array in each.items()} for each in fitted if each)
 
-        return self.measure(one_epoch(IterableLoader(epoch, 1, self.ranks, "the validation data")))
+        return self.measure(one_epoch(IterableLoader(epoch, 1, self.ranks, "the validation data", repeats=True)))
 
     def plan(self) -> dict[str, Any]:
         """What was concluded about the model and the loss.

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -209,3 +210,28 @@ def test_a_folder_that_holds_a_run_is_never_overwritten_unasked(tmp_path):
     (tmp_path / "checkpoint.npz").unlink()
     with pytest.raises(TrainingError, match=r"no checkpoint\.npz to resume from"):
         trainer().fit(tmp_path, resume=True)
+
+
+def test_another_graph_and_another_length_of_the_schedule_are_pointed_out(tmp_path):
+    trainer(3, schedule="cosine").fit(tmp_path)
+    with pytest.warns(DevplaceWarning, match="the schedule is stretched over was 3 .* and is 30"):
+        trainer(30, schedule="cosine").fit(tmp_path, resume=True)
+    other = trainer(30, schedule="cosine")
+    ops = tuple(replace(op, type="Sigmoid") if op.type == "Tanh" else op for op in other.model.net.ops)
+    with pytest.warns(DevplaceWarning, match="the model's graph was"):
+        Trainer(replace(other.model, net=replace(other.model.net, ops=ops)), other.data, **vars(other.settings)).fit(
+            tmp_path, resume=True
+        )
+
+
+@pytest.mark.parametrize("resume", [False, True])
+def test_a_run_that_is_slow_to_start_spares_one_that_finished_meanwhile(resume, tmp_path):
+    class Slow(dict):
+        def __getitem__(self, name):
+            if not (tmp_path / "checkpoint.npz").exists():
+                trainer(5).fit(tmp_path)
+            return super().__getitem__(name)
+
+    with pytest.raises(TrainingError, match=r"already holds a run|another run has written"):
+        trainer(2, Slow(small_data())).fit(tmp_path, resume=resume)
+    assert Checkpoint.read(tmp_path / "checkpoint.npz").step == len(losses_in(tmp_path)) == 5

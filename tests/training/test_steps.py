@@ -217,3 +217,19 @@ def test_mistakes_are_named_before_anything_is_written(net, data, options, error
     with pytest.raises(error, match=message):
         Trainer(small_net(**net), {**DATA, **data}, **options).fit(tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_last_batch_of_one_sample_leaves_batch_norms_statistics_alone(tmp_path):
+    net = devplace.NetBuilder()
+    model = net.finish(net.batch_norm(net.conv(net.input("data", shape=["N", 6, 1, 1]), "conv", (6, 3), 1), "bn", 3))
+    data = {**DATA, "data": DATA["data"].reshape(23, 6, 1, 1)}
+    Trainer(model, data, batch_size=11, steps=2, shuffle=False).fit(tmp_path / "before")
+    with pytest.warns(devplace.DevplaceWarning, match="a single sample has no variance"):
+        Trainer(model, data, batch_size=11, shuffle=False).fit(tmp_path / "after")
+    assert_close(
+        weights_in(tmp_path / "after"), {name: weights_in(tmp_path / "before")[name] for name in ("bn_rm", "bn_riv")}, 0
+    )
+    [[logits]] = (
+        x.reshape(1, 3) for x in run_stock(tmp_path / "before/model.onnx", {"data": data["data"][22:]}).values()
+    )
+    assert losses_in(tmp_path / "after")[2] == pytest.approx(-np.log(softmax(logits)[DATA["label"][22]]), rel=1e-5)

@@ -33,14 +33,14 @@ def ratio(total: Value, count: Value) -> Value:
 
 def means_of(loss: Value, weights: Collection[str], *, sizes_vary: bool) -> list[Mean]:
     """The terms that add up to `loss`, a scalar. With `sizes_vary`, an array's size is not in step with its samples."""
-    learned, fed = _dependents(loss.g.model.graph, weights)
+    known = _known_ahead(loss.g.model.graph, weights)
     counted, others = [], []
     for factor, term in _terms(loss, 1.0):
         total, divisor = _quotient(term)
         count = (
             None if divisor is None else _count_behind(divisor, ("ReduceSum", "Size") if sizes_vary else ("ReduceSum",))
         )
-        if total is None or divisor is None or count is None or count.ir in learned or count.ir not in fed:
+        if total is None or divisor is None or count is None or count.ir not in known:
             others.append(_scalar(term) * factor)
             continue
         node = term.ir.producer()
@@ -51,17 +51,20 @@ def means_of(loss: Value, weights: Collection[str], *, sizes_vary: bool) -> list
     return counted + ([Mean(loss.g.op("Sum", *others), None)] if others else [])
 
 
-def _dependents(graph: ir.Graph, weights: Collection[str]) -> tuple[set[ir.Value | None], set[ir.Value | None]]:
-    """The values that cannot be known before the step, and those that depend on the batch."""
+def _known_ahead(graph: ir.Graph, weights: Collection[str]) -> set[ir.Value | None]:
+    """The values that follow from this rank's samples alone."""
     learned: set[ir.Value | None] = {value for name, value in graph.initializers.items() if name in weights}
     fed: set[ir.Value | None] = set(graph.inputs)
+    gathered: set[ir.Value | None] = set()
     for node in graph:
         read = values_read(node)
-        if metadata.GLOBAL_SUM in node.metadata_props or (node.op_type != "Shape" and not learned.isdisjoint(read)):
+        if node.op_type != "Shape" and not learned.isdisjoint(read):
             learned.update(node.outputs)
+        if metadata.GLOBAL_SUM in node.metadata_props or not gathered.isdisjoint(read):
+            gathered.update(node.outputs)
         if not fed.isdisjoint(read):
             fed.update(node.outputs)
-    return learned, fed
+    return fed - learned - gathered
 
 
 def _terms(value: Value, factor: float) -> Iterator[tuple[float, Value]]:

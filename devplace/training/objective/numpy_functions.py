@@ -232,9 +232,9 @@ def clip(g: Builder, x: Any, a_min: Any = None, a_max: Any = None, *, min: Any =
     return as_value(g, x)
 
 
-@FUNCTIONS.register("astype")
-def astype(g: Builder, x: Value, dtype: Any) -> Value:
-    return as_value(g, x, np.dtype(dtype))
+@FUNCTIONS.register("astype", "array", "asarray", "copy")
+def astype(g: Builder, x: Any, dtype: Any = None) -> Value:
+    return as_value(g, x, dtype)
 
 
 @FUNCTIONS.register("reshape")
@@ -353,6 +353,8 @@ def full_like(g: Builder, x: Value, fill_value: float, dtype: Any = None) -> Val
 
 
 FUNCTIONS.add("zeros_like", lambda g, x, dtype=None: full_like(g, x, 0, dtype))
+FUNCTIONS.add("zeros", lambda g, shape, dtype=float, **_: g.full(_sizes(shape), 0, graph_type(dtype)))
+FUNCTIONS.add("ones", lambda g, shape, dtype=float, **_: g.full(_sizes(shape), 1, graph_type(dtype)))
 FUNCTIONS.add("ones_like", lambda g, x, dtype=None: full_like(g, x, 1, dtype))
 
 

@@ -100,10 +100,10 @@ class Traced(NDArrayOperatorsMixin):
         self._refuse("Choose with np.where, not with `if`")
 
     def __index__(self) -> int:
-        self._refuse("For a range or an identity matrix, write np.arange(n, like=n) or np.eye(n, like=n)")
+        self._refuse("Make arrays with `like`: np.arange(n, like=n), np.eye(n, like=n), np.array(table, like=x)[x]")
 
     def __array__(self, *_: object, **__: object) -> Array:
-        self._refuse("To index a constant by it, write np.take(constant, x)")
+        return np.array(self.__index__())
 
     def __repr__(self) -> str:
         return f"<traced {self.value.spec}>"

@@ -23,9 +23,10 @@ def with_shapes(
     symbols: dict[str | None, Dim] = {}
     for value in graph.inputs:
         if (shape := shapes.get(value.name or "")) is not None:
-            old = [None if isinstance(size, int) else size.value for size in value.shape or ()] or [None] * len(shape)
-            symbols.update((was, size) for was, size in zip(old, shape, strict=False) if was and size is not None)
-            value.shape = ir.Shape([was if size is None else size for was, size in zip(old, shape, strict=False)])
+            old = [size if isinstance(size, int) else size.value for size in value.shape or ()] or [None] * len(shape)
+            pairs = list(zip(old, shape, strict=False))
+            symbols.update((was, size) for was, size in pairs if isinstance(was, str) and size is not None)
+            value.shape = ir.Shape([was if size is None else size for was, size in pairs])
     for value in (value for node in graph.all_nodes() for value in node.outputs if value.shape is not None):
         value.shape = ir.Shape([symbols.get(str(size), size) for size in value.shape or ()])
     as_inputs(model, variables)
