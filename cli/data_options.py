@@ -39,6 +39,18 @@ BackgroundOption = Annotated[
     int | None,
     _option("--background", metavar="GRAY", help="Lay transparent pixels over this gray, from 0 to 255 (white)."),
 ]
+AugmentOption = Annotated[
+    str | None,
+    _option(
+        "--augment",
+        metavar="CHANGES",
+        help="none, or some of crop,mirror,area,resize=LO:HI,color,lighting. By default the net's ImageInput's.",
+    ),
+]
+WorkersOption = Annotated[
+    int | None,
+    _option("--workers", metavar="N", help="Threads that decode images. By default the rank's share of the cores."),
+]
 
 
 def image_options(

@@ -134,6 +134,8 @@ def command(
     mean: images.MeanOption = None,
     scale: images.ScaleOption = None,
     background: images.BackgroundOption = None,
+    augment: images.AugmentOption = None,
+    workers: images.WorkersOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Train or fine-tune a Caffe2 net or an ONNX model, in one process or across MPI ranks.
@@ -165,6 +167,8 @@ def command(
         inputs=parse_inputs(inputs),
         rules=rules or (),
         images=images.image_options(*image_texts) if any(text is not None for text in image_texts) else None,
+        augment=augment,
+        workers=workers,
         callbacks=[display.introduction()],
         metrics={reference.rpartition(":")[2]: reference for reference in metrics or ()},
         **settings,

@@ -125,6 +125,9 @@ def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
     facts = {"Loss": "; ".join([plan["loss"], *plan["loss_conclusions"]])}
     if plan["classes"]:
         facts["Classes"] = f"{len(plan['classes'])} folders: {_some(plan['classes'])}"
+    if plan["augmentation"] != "none":
+        origin = plan["augmentation_from"] and f", from {plan['augmentation_from']}; --augment overrules it"
+        facts["Augment"] = plan["augmentation"] + origin
     if plan["unused"]:
         facts["Not read"] = _some(plan["unused"])
     for role in ("trained", "frozen", "constant"):

@@ -1,10 +1,11 @@
 """Samples that are the rows of arrays, in memory or mapped from files."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 
+from devplace.data.augmentation import Draw
 from devplace.data.mapped import WatchedFile, locate
 from devplace.errors import DataError
 from devplace.files import release_pages
@@ -53,7 +54,7 @@ class ArraySource:
     def __len__(self) -> int:
         return self._length
 
-    def read(self, indices: Array, out: Mapping[str, Array]) -> None:
+    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
         for name, buffer in out.items():
             self._readers[name](indices, buffer)
 

@@ -1,11 +1,13 @@
 """`Dataset`: named columns of equal length, from which batches are taken by index."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
 
 from devplace.data.arrays import ArraySource
+from devplace.data.augmentation import Draw
 from devplace.data.conforming import check_convertible, conform, fitted_shape
 from devplace.data.images import ImageOptions
 from devplace.errors import DataError, suggestion
@@ -13,6 +15,7 @@ from devplace.tensors import Array, DType, TensorSpec
 
 _BATCH = "N"
 _CONVERT_AHEAD_BYTES = 64 << 20
+_IMAGES_AT_A_TIME = 4
 
 
 class SampleReader(Protocol):
@@ -23,7 +26,7 @@ class SampleReader(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, indices: Array, out: Mapping[str, Array]) -> None:
+    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
         """Write these samples of some columns into C-contiguous arrays of their type. The indices are in range."""
 
 
@@ -95,17 +98,7 @@ class Dataset:
         Raises:
             DataError: An index is out of range, a sample cannot be read, or the file was saved again meanwhile.
         """
-        rows = self._checked(indices)
-        count = len(rows)
-        batch = {key: _buffer(key, (count, *shape), dtype, out) for key, shape, dtype in self._layouts}
-        as_stored = dict(zip(self._stored_names, batch.values(), strict=True))
-        for key, stored, _ in self._converted:
-            dtype, shape = self._source.specs[stored]
-            as_stored[stored] = _buffer(key, (count, *(shape or ())), dtype, None)
-        self._source.read(rows, as_stored)
-        for key, stored, spec in self._converted:
-            batch[key][...] = self._conform(key, as_stored[stored], spec)
-        return batch
+        return self._take(self._checked(indices), out, self._source.read)
 
     def select(self, names: Iterable[str]) -> "Dataset":
         """Keep some columns. Taking the labels of images alone decodes no image.
@@ -160,6 +153,20 @@ class Dataset:
         columns = ", ".join(f"{key}: {spec}" for key, spec in self.specs.items())
         return f"<Dataset {self.name!r}: {len(self)} samples of {columns}>"
 
+    def _take(
+        self, rows: Array, out: Mapping[str, Array] | None, read: Callable[[Array, Mapping[str, Array]], None]
+    ) -> dict[str, Array]:
+        count = len(rows)
+        batch = {key: _buffer(key, (count, *shape), dtype, out) for key, shape, dtype in self._layouts}
+        as_stored = dict(zip(self._stored_names, batch.values(), strict=True))
+        for key, stored, _ in self._converted:
+            dtype, shape = self._source.specs[stored]
+            as_stored[stored] = _buffer(key, (count, *(shape or ())), dtype, None)
+        read(rows, as_stored)
+        for key, stored, spec in self._converted:
+            batch[key][...] = self._conform(key, as_stored[stored], spec)
+        return batch
+
     def _with(self, source: SampleReader, columns: Mapping[str, tuple[str, TensorSpec]]) -> "Dataset":
         return Dataset(source, self.name, classes=self.classes, columns=columns)
 
@@ -195,6 +202,26 @@ class Dataset:
                 "Name an array after each, or keep one replica of the net with `devplace edit`."
             )
         return keys
+
+
+def stored_specs(dataset: Dataset) -> Mapping[str, TensorSpec]:
+    """One sample of every column of its file, whether it is read or not."""
+    return dataset._source.specs
+
+
+def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], workers: int) -> dict[str, Array]:
+    """A batch that several threads decode. With `draws`, one for each sample, its images are augmented."""
+
+    def read(rows: Array, out: Mapping[str, Array]) -> None:
+        def read_piece(start: int) -> None:
+            piece = slice(start, start + _IMAGES_AT_A_TIME)
+            dataset._source.read(rows[piece], {name: buffer[piece] for name, buffer in out.items()}, draws[piece])
+
+        starts = range(0, len(rows), _IMAGES_AT_A_TIME)
+        with ThreadPoolExecutor(workers, "decode") as pool:
+            list((pool.map if workers > 1 else map)(read_piece, starts))
+
+    return dataset._take(rows, None, read)
 
 
 def _find_column(blob: str, columns: Collection[str]) -> str | None:

@@ -2,13 +2,15 @@
 
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from devplace import near_misses
+from devplace.data.augmentation import Draw
 from devplace.data.decoding import SUFFIXES, ImageDecoder
 from devplace.data.images import ImageOptions, ImageTransform
 from devplace.errors import DataError, DevplaceWarning, FileError
@@ -124,12 +126,12 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self._files)
 
-    def read(self, indices: Array, out: Mapping[str, Array]) -> None:
+    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
         if "label" in out:
             out["label"][...] = self._labels[indices]
         if "data" in out:
-            for index, sample in zip(indices.tolist(), out["data"], strict=True):
-                self._transform.write(open_image(self._files[index], self._decoder), sample)
+            for index, sample, draw in zip_longest(indices.tolist(), out["data"], draws):
+                self._transform.write(open_image(self._files[index], self._decoder), sample, draw)
 
 
 def open_image(path: Path, decoder: ImageDecoder) -> "Image":

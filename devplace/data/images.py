@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from devplace.data.augmentation import LONGEST_SIDE, Draw
 from devplace.errors import DataError, UsageError
-from devplace.net import Net
+from devplace.net import Net, Op
 from devplace.tensors import Array, TensorSpec
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-_LONGEST_SIDE = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -39,6 +38,10 @@ class ImageOptions:
     """By default what the shape of the net's input shows, or else NCHW."""
     background: int | None = None
     """The gray, from 0 to 255, over which transparent pixels are laid. By default white, with a warning."""
+    min_size: int | None = None
+    """Where `resize` is not set: a shorter side below this is enlarged to it, and larger images stay as they are."""
+    warp: bool | None = None
+    """Whether both sides are resized to that length, which distorts the image. By default not."""
 
     def __post_init__(self) -> None:
         if self.channel_order not in (None, "bgr", "rgb", "gray"):
@@ -46,9 +49,10 @@ class ImageOptions:
         if self.layout not in (None, "NCHW", "NHWC"):
             raise UsageError(f"there is no image layout {self.layout!r}. Choose NCHW or NHWC.")
         if self.size is not None and (np.shape(self.size) != (2,) or not all(map(_is_side, self.size))):
-            raise UsageError(f"the image size {self.size!r} is not a height and a width from 1 to {_LONGEST_SIDE}.")
-        if self.resize is not None and not _is_side(self.resize):
-            raise UsageError(f"cannot resize images to {self.resize!r}. Give a length from 1 to {_LONGEST_SIDE}.")
+            raise UsageError(f"the image size {self.size!r} is not a height and a width from 1 to {LONGEST_SIDE}.")
+        for side in (self.resize, self.min_size):
+            if side is not None and not _is_side(side):
+                raise UsageError(f"cannot resize images to {side!r}. Give a length from 1 to {LONGEST_SIDE}.")
         if self.background is not None and not (isinstance(self.background, int) and 0 <= self.background <= 255):
             raise UsageError(f"`background=` is {self.background!r}. Give a gray from 0, for black, to 255, for white.")
         for name, values in (("mean", self.mean), ("scale", self.scale)):
@@ -65,10 +69,11 @@ class ImageOptions:
         Returns:
             New options.
         """
-        args = next((op.args for op in net.ops if op.type == "ImageInput"), None)
-        if args is None:
+        if (reader := image_input(net)) is None:
             return self
+        args = reader.args
         crop, shorter = args.get("crop"), args.get("scale", -1)
+        least = args.get("minsize", -1) if -1 in (sides := args.get("random_scale", [-1])) else sides[0]
         with np.errstate(divide="ignore"):
             scale = np.reciprocal(np.array(args.get("std_per_channel") or args.get("std", 1), float)).tolist()
         own = ImageOptions(
@@ -78,6 +83,8 @@ class ImageOptions:
             scale=scale,
             resize=shorter if shorter != -1 else None,
             layout="NCHW" if args.get("use_gpu_transform") else "NHWC",
+            min_size=least if least != -1 else None,
+            warp=bool(args.get("warp")) or None,
         )
         return self.over(own)
 
@@ -94,8 +101,12 @@ class ImageOptions:
         return replace(defaults, **{name: value for name, value in chosen.items() if value is not None})
 
 
+def image_input(net: Net) -> Op | None:
+    return next((op for op in net.ops if op.type == "ImageInput"), None)
+
+
 def _is_side(length: object) -> bool:
-    return isinstance(length, int | np.integer) and 1 <= int(length) <= _LONGEST_SIDE
+    return isinstance(length, int | np.integer) and 1 <= int(length) <= LONGEST_SIDE
 
 
 def image_of_pixels(pixels: Array) -> "Image":
@@ -123,7 +134,7 @@ class ImageTransform:
             height if isinstance(height, int) else first.height,
             width if isinstance(width, int) else first.width,
         )
-        self._resize = options.resize
+        self._resize = options.resize or options.min_size
         count = 1 if self._order == "gray" else 3
         self._mean = np.array(0 if options.mean is None else options.mean, np.float32).reshape(-1, 1, 1)
         self._scale = np.array(1 if options.scale is None else options.scale, np.float32).reshape(-1, 1, 1)
@@ -143,31 +154,44 @@ class ImageTransform:
             scale=tuple(np.ravel(1 if options.scale is None else options.scale).astype(float).tolist()),
             resize=None if options.resize is None else int(options.resize),
             layout="NHWC" if self._channels_last else "NCHW",
+            min_size=None if options.resize or options.min_size is None else int(options.min_size),
         )
         self.sample_shape = (*size, count) if self._channels_last else (count, *size)
         self.spec = TensorSpec(np.dtype(np.float32), self.sample_shape)
 
-    def write(self, image: "Image", out: Array) -> None:
+    def write(self, image: "Image", out: Array, draw: Draw | None = None) -> None:
         """Put one image into a sample's place."""
-        self.normalize(self._centre(image), out)
+        self.normalize(self._cut(image, draw), out, draw)
 
-    def normalize(self, image: "Image", out: Array) -> None:
+    def normalize(self, image: "Image", out: Array, draw: Draw | None = None) -> None:
         """Put an image that needs no resizing into the top left corner of a sample's place."""
-        pixels = np.asarray(image.convert("L" if self._order == "gray" else "RGB"))
+        mode = "L" if self._order == "gray" else "RGB"
+        pixels = np.asarray(image if image.mode == mode else image.convert(mode))
         planes = pixels.reshape(image.height, image.width, -1).transpose(2, 0, 1)
+        planes = draw.changed(planes) if draw else planes
         target = (out.transpose(2, 0, 1) if self._channels_last else out)[:, : image.height, : image.width]
         np.subtract(planes[::-1] if self._order == "bgr" else planes, self._mean, out=target)
         target *= self._scale
 
-    def _centre(self, image: "Image") -> "Image":
+    def _cut(self, image: "Image", draw: Draw | None) -> "Image":
         from PIL.Image import Resampling
 
-        zoom = max(self._height / image.height, self._width / image.width, (self._resize or 0) / min(image.size))
+        size = (self._width, self._height)
+        if draw and (window := draw.window(*image.size)):
+            return image.crop(window).resize(size, Resampling.BILINEAR)
         # Whole pixels of the resized image are cut, so that one which needs no resizing is not blurred.
-        width, height = (max(math.floor(have * zoom + 1e-6), 1) for have in image.size)
-        left, top = (width - self._width) // 2, (height - self._height) // 2
+        width, height = self._resized(image, (draw and draw.shorter_side()) or self._resize)
+        left, top = (draw.offset(x) if draw else x // 2 for x in (width - self._width, height - self._height))
         across, down = image.width / width, image.height / height
         right, bottom = min((left + self._width) * across, image.width), min((top + self._height) * down, image.height)
-        return image.resize(
-            (self._width, self._height), Resampling.BILINEAR, (left * across, top * down, right, bottom)
-        )
+        return image.resize(size, Resampling.BILINEAR, (left * across, top * down, right, bottom))
+
+    def _resized(self, image: "Image", side: int | None) -> tuple[int, int]:
+        """The width and height before the cut, which they always cover."""
+        if side and self.options.min_size and side <= min(image.size):
+            side = min(image.size)
+        elif self.options.warp:
+            return max(side or 0, self._width), max(side or 0, self._height)
+        zoom = max(self._height / image.height, self._width / image.width, (side or 0) / min(image.size))
+        width, height = (max(math.floor(have * zoom + 1e-6), 1) for have in image.size)
+        return width, height

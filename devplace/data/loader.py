@@ -15,6 +15,8 @@ from devplace.errors import DataError
 from devplace.tensors import Array
 
 Arrays = Mapping[str, Array]
+Read = Callable[[Sequence[Array], Sequence[int]], Sequence[Arrays]]
+"""Gives a batch for each list of indices. It is also told how many samples of the run come before each list."""
 
 
 class Batch(NamedTuple):
@@ -73,9 +75,9 @@ def one_epoch(loader: Loader, steps: int | None = None) -> Iterator[Batch]:
 
 
 class SampledLoader:
-    """Reads `chunk_steps` steps at a time, ahead of the loop. `read` gives a batch for each list of indices."""
+    """Reads `chunk_steps` steps at a time, ahead of the loop."""
 
-    def __init__(self, read: Callable[[Sequence[Array]], Sequence[Arrays]], sampler: Sampler, chunk_steps: int) -> None:
+    def __init__(self, read: Read, sampler: Sampler, chunk_steps: int) -> None:
         self._read_batches, self._sampler, self._chunk_steps = read, sampler, chunk_steps
 
     def portions(self, start: Position, most: int | None) -> Generator[Portion, None, None]:
@@ -108,8 +110,9 @@ class SampledLoader:
         rows = [
             sampler.order(step // sampler.steps_per_epoch)[x.start : x.stop] for step, shares in plan for x in shares
         ]
+        places = [step // sampler.steps_per_epoch * sampler.samples + x.start for step, shares in plan for x in shares]
         with tracing.span("read data", samples=sum(map(len, rows))):
-            batches = iter(self._read_batches(rows))
+            batches = iter(self._read_batches(rows, places))
         return [
             Portion(
                 [Batch(next(batches), share.stop - share.start, share.offset, share.total) for share in shares],

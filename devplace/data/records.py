@@ -1,11 +1,12 @@
 """Samples that are a database's records: TensorProtos, or the Datum messages of Caffe 1."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from devplace.data.augmentation import Draw
 from devplace.data.databases import Database
 from devplace.data.decoding import ImageDecoder
 from devplace.data.images import ImageOptions, ImageTransform, image_of_pixels
@@ -51,7 +52,7 @@ class RecordSource:
     def __len__(self) -> int:
         return len(self._database)
 
-    def read(self, indices: Array, out: Mapping[str, Array]) -> None:
+    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
         columns = [(position, name, out[name]) for position, name in enumerate(self.specs) if name in out]
         for row, index in enumerate(indices.tolist()):
             try:
@@ -60,7 +61,9 @@ class RecordSource:
                     raise ValueError(f"it has {len(tensors)} tensors, but the first record has {len(self.specs)}")
                 for position, name, buffer in columns:
                     if position == 0 and self._transform:
-                        self._transform.write(self._image(tensors[0], index), buffer[row])
+                        self._transform.write(
+                            self._image(tensors[0], index), buffer[row], draws[row] if draws else None
+                        )
                         continue
                     sample = tensor_array(tensors[position])
                     if (sample.dtype, sample.shape) != self.specs[name]:

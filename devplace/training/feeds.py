@@ -12,8 +12,9 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from devplace.data import Dataset, ImageOptions
+from devplace.data.augmentation import Augmentation
 from devplace.data.collation import as_array, collate, named, numeric
-from devplace.data.dataset import column_for
+from devplace.data.dataset import column_for, take_images
 from devplace.data.loader import Arrays, IterableLoader, Loader, Ranks, SampledLoader
 from devplace.data.sampler import Sampler, share_of
 from devplace.data.samples import Samples, fingerprint
@@ -36,6 +37,8 @@ class Reading(NamedTuple):
     images: ImageOptions
     pad: Mapping[str, float]
     batched: bool | None
+    augment: str | None
+    workers: int | None
 
 
 class Feed(Protocol):
@@ -67,7 +70,9 @@ def open_feed(data: Any, name: str, source: Source, settings: Settings, reading:
     if isinstance(data, Dataset | Mapping | str | os.PathLike) or not isinstance(data, Iterable | Sized):
         if reading.pad or reading.batched is not None:
             raise UsageError("`pad=` and `batched=` are for samples or batches of your own. Leave them out.")
-        return ArrayFeed(Samples(data, reading.images, source.image_options), settings)
+        return ArrayFeed(
+            Samples(data, reading.images, source.image_options), settings, reading.workers or ranks.threads
+        )
     if reading.images != ImageOptions():
         raise UsageError(f"{name} gives arrays, which are fed as they are. Leave out the image options.")
     items = Items(source, settings, reading.pad)
@@ -192,8 +197,8 @@ class _Indexed:
     def loader(self, ranks: Ranks, accumulate: int, order: Generator | None) -> Loader:
         sampler = self._sampler(ranks.rank, ranks.size, accumulate, order)
 
-        def read(batches: Sequence[Array]) -> Sequence[Arrays]:
-            return self._read(batches if self.rows is None else [self.rows[indices] for indices in batches])
+        def read(batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
+            return self._read(batches if self.rows is None else [self.rows[indices] for indices in batches], places)
 
         return SampledLoader(read, sampler, self._chunk_steps(sum(x.stop - x.start for x in sampler.shares(0))))
 
@@ -203,16 +208,21 @@ class _Indexed:
     def _chunk_steps(self, samples: int) -> int:
         return 1
 
-    def _read(self, batches: Sequence[Array]) -> Sequence[Arrays]:
+    def _read(self, batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
         raise NotImplementedError
 
 
 class ArrayFeed(_Indexed):
     description = "samples of one shape"
 
-    def __init__(self, samples: Samples, settings: Settings) -> None:
+    def __init__(self, samples: Samples, settings: Settings, workers: int) -> None:
         super().__init__(settings)
-        self.samples = samples
+        self.samples, self._workers = samples, workers
+        self._augmentation, self._seed = Augmentation(), 0
+
+    def augment(self, augmentation: Augmentation, generator: Generator) -> None:
+        """A feed that was split off before stays as it is."""
+        self._augmentation, self._seed = augmentation, generator.derive("augmentation").initial_seed
 
     def bind(self, task: Task, *, is_validation: bool = False) -> None:
         dataset = self.samples.fit(task.columns) if is_validation else task.dataset
@@ -233,9 +243,14 @@ class ArrayFeed(_Indexed):
         each = sum(TensorSpec(dtype, (shape or ())[1:]).nbytes or 0 for dtype, shape in self._dataset.specs.values())
         return min(math.ceil(_CHUNK_BYTES / max(samples * each, 1)), _MOST_STEPS)
 
-    def _read(self, batches: Sequence[Array]) -> Sequence[Arrays]:
-        ends = np.cumsum([0, *map(len, batches)]).tolist()
-        columns = self._dataset.take(np.concatenate(batches)) if ends[-1] else {}
+    def _read(self, batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
+        ends, rows = np.cumsum([0, *map(len, batches)]).tolist(), np.concatenate(batches)
+        if self._dataset.images is None:
+            columns = self._dataset.take(rows) if len(rows) else {}
+        else:
+            every = (first + at for first, batch in zip(places, batches, strict=True) for at in range(len(batch)))
+            draws = [self._augmentation.draw(self._seed, place) for place in every] if self._augmentation else []
+            columns = take_images(self._dataset, rows, draws, self._workers)
         return [{name: x[start:end] for name, x in columns.items()} for start, end in pairwise(ends)]
 
 
@@ -260,7 +275,7 @@ class SampleFeed(_Indexed):
     def fingerprint(self) -> str:
         return f"{len(self._data)} samples"  # Augmentation may make each reading differ.
 
-    def _read(self, batches: Sequence[Array]) -> Sequence[Arrays]:
+    def _read(self, batches: Sequence[Array], places: Sequence[int] = ()) -> Sequence[Arrays]:
         samples = ([self._data[index] for index in indices.tolist()] for indices in batches)
         return [self.items.collated(each, self._task, self._name) for each in samples]
 

@@ -14,6 +14,7 @@ from devplace.data.loader import Loader, Position, one_epoch
 from devplace.distributed import Communicator, StopSignals
 from devplace.errors import TrainingError, UsageError
 from devplace.training import plan
+from devplace.training.augmenting import choose_augmentation
 from devplace.training.callbacks.best import EarlyStopping, KeepBest, Monitor
 from devplace.training.callbacks.evaluation import Validation
 from devplace.training.callbacks.metrics import Journal
@@ -53,6 +54,9 @@ class Course:
             if not isinstance(self.feed, ArrayFeed | SampleFeed):
                 raise UsageError("an iterable cannot be split for validation. Give `eval_data=` instead.")
             self.validation = self.feed.split(settings.validation_split, self.generator)
+        self._augmentation, origin = choose_augmentation(reading.augment, source, task.dataset)
+        if isinstance(self.feed, ArrayFeed):
+            self.feed.augment(self._augmentation, self.generator)
         if isinstance(self.feed, IterableFeed) and not self.feed.is_repeatable and (settings.epochs or 1) > 1:
             raise UsageError("the dataset is an iterator, which lasts one epoch. Give a list or a DataLoader.")
         if "accuracy" in settings.monitor.split(":") and not task.objective.has_accuracy:
@@ -63,6 +67,7 @@ class Course:
         self.plan = plan.describe_task(job, task) | plan.describe_data(
             job, task, self.feed, self.validation, self.steps
         )
+        self.plan |= {"augmentation": str(self._augmentation), "augmentation_from": origin}
 
     def usual_size(self, rank: int, ranks: int) -> int:
         """Raises if the model cannot take all the numbers of samples that the rank would get."""
@@ -73,7 +78,7 @@ class Course:
     def record(self) -> dict[str, Any]:
         settings = self._job.settings
         record = {name: getattr(settings, name) for name in ("batch_size", "shuffle", "validation_split")}
-        record |= {"samples": self.feed.count, "data": self.feed.fingerprint()}
+        record |= {"samples": self.feed.count, "data": self.feed.fingerprint(), "augment": str(self._augmentation)}
         return record | {"validation data": self.validation.fingerprint() if self.validation else "none"}
 
     def position(self, run: Run) -> Position:

@@ -40,6 +40,9 @@ class Trainer:
         inputs: As for `to_onnx`.
         rules: As for `to_onnx`.
         images: How image files become arrays.
+        augment: Random changes to the training images, such as `crop,mirror,color=0.4`, or `none`. By default those
+            of the net's ImageInput.
+        workers: The threads with which each rank decodes images. By default its share of the cores.
         generator: Takes the place of `seed`.
         callbacks: Your own `Callback` objects.
         metrics: For each evaluation: by name, a `Metric` or a function that takes the outputs and the batch as NumPy
@@ -62,6 +65,8 @@ class Trainer:
         inputs: "InputSpecs | None" = None,
         rules: Sequence[PathLike] = (),
         images: "ImageOptions | None" = None,
+        augment: str | None = None,
+        workers: int | None = None,
         generator: Generator | None = None,
         callbacks: Iterable[Callback] = (),
         metrics: Mapping[str, Metric | Measure | str] | None = None,
@@ -76,6 +81,10 @@ class Trainer:
         require("callbacks", callbacks, Iterable, "a list of devplace.training.Callback objects")
         require("pad", pad, Mapping | None, "a number for each column, as in {'input_ids': 1}")
         require("batched", batched, bool | None, "True or False")
+        require("augment", augment, str | None, "a text such as 'crop,mirror'")
+        if not (workers is None or (isinstance(workers, int) and workers >= 1)):
+            raise UsageError(f"`workers=` must be a whole number from 1 up, not {workers!r}.")
+        self._augment, self._workers = augment, workers
         self._callbacks, self._pad, self._batched = list(callbacks), dict(pad or {}), batched
         for callback in self._callbacks:
             require("a callback", callback, Callback, "an object of a class derived from devplace.training.Callback")
@@ -152,7 +161,7 @@ class Trainer:
         from devplace.training.fitting import Course
 
         require("images", self.images, ImageOptions | None, "a devplace.data.ImageOptions")
-        reading = Reading(self.images or ImageOptions(), self._pad, self._batched)
+        reading = Reading(self.images or ImageOptions(), self._pad, self._batched, self._augment, self._workers)
         return Course(self._job, source, self.data, self.eval_data, reading, communicator)
 
     def _check_validation(self) -> None:

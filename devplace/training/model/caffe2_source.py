@@ -20,7 +20,7 @@ from devplace.export.signature import make_plan
 from devplace.files import ONNX_MODEL, PathLike
 from devplace.graph.files import load_onnx
 from devplace.graph.splicing import Splicer
-from devplace.net import Model, load
+from devplace.net import Model, Net, load
 from devplace.net.copies import originals
 from devplace.net.readers import reader_outputs
 from devplace.net.roles.outputs import find_outputs
@@ -56,6 +56,7 @@ class Caffe2Source:
         self._flow = self._roles.flow
         self.name = model.source or "the net"
         self.files: Sequence[Path] = model.files
+        self.net: Net | None = model.net
         self.outputs = find_outputs(model)
         self.blobs: Collection[str] = self._flow.written
         self.catalogue = overruled(self._catalogue(), settings.train)

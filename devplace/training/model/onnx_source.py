@@ -16,6 +16,7 @@ from devplace.files import ONNX_MODEL
 from devplace.graph import Builder
 from devplace.graph.files import external_files, load_onnx, save_onnx, to_proto, without_weights
 from devplace.graph.opsets import to_current_opset
+from devplace.net import Net
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.model.adapter_files import with_adapters, write_adapters
 from devplace.training.model.preparing import prepare
@@ -31,6 +32,8 @@ _LOSS_OPERATORS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
 
 class OnnxSource:
+    net: Net | None = None
+
     def __init__(
         self, model: ir.Model, path: Path | None, settings: Settings, generator: Generator, *, as_released: bool = False
     ) -> None:

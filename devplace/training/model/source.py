@@ -10,7 +10,7 @@ import onnx_ir as ir
 from devplace.data import ImageOptions
 from devplace.data.samples import Samples
 from devplace.files import ONNX_MODEL
-from devplace.net import Model
+from devplace.net import Model, Net
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.model.trainable import Trainable
 from devplace.training.model.weights import Weight
@@ -43,6 +43,8 @@ class Labelled(NamedTuple):
 class Source(Protocol):
     name: str
     files: Sequence[Path]
+    net: Net | None
+    """The Caffe2 net that trains. None for an ONNX model."""
     outputs: list[str]
     blobs: Collection[str]
     written: Sequence[str]
