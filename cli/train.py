@@ -112,6 +112,9 @@ def command(
     stall_seconds: Annotated[
         Number, _ranks("--stall-seconds", "X", "End the job when a rank waits so long. Default: 300.")
     ] = None,
+    max_restarts: Annotated[
+        int, _ranks("--max-restarts", "N", "With --ranks, go on up to N times after a rank is killed or stalls.")
+    ] = 0,
     device: Annotated[
         Text, _ranks("--device", "DEVICE", "cuda gives each rank its own GPU. Default: the net's, or cpu.")
     ] = None,
@@ -149,6 +152,7 @@ def command(
     from devplace.distributed import connect, launch
     from devplace.distributed.launchers import must_launch
     from devplace.training import Settings, Trainer
+    from devplace.training.restarts import check_restarts, with_restarts
 
     given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning, "groups": _groups(groups or [])}
     given["strategy_options"] = _pairs("--strategy-option", strategy_options or [])
@@ -176,6 +180,7 @@ def command(
     if profile:
         _check_profile(profile, out, net, init, [data, eval_data, *(rules or ())])
     starts_ranks = must_launch(ranks)
+    check_restarts(max_restarts, starts_ranks)
     if dry_run:
         plan = trainer.plan(ranks)
         if connect().rank == 0:
@@ -183,7 +188,12 @@ def command(
     elif out is None:
         raise UsageError("give a folder for the results with -o.")
     elif ranks and starts_ranks:
-        raise typer.Exit(launch(ranks, ["-m", "devplace.cli", *context.obj]))
+        resuming = ["train", "--resume", *(word for word in context.obj[1:] if word != "--overwrite")]
+
+        def attempt(resumes: bool) -> int:
+            return launch(ranks, ["-m", "devplace.cli", *(resuming if resumes else context.obj)])
+
+        raise typer.Exit(with_restarts(attempt, out, max_restarts, overwrite=overwrite))
     else:
         communicator = connect(stall_seconds)
         with communicator.guard():

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _SECONDS_BETWEEN_LINES = 5
 _NAMES_IN_A_LINE = 4
+_NOTABLE_WAIT_SECONDS, _NOTABLE_WAIT_SHARE = 1, 0.1
 
 
 class ProgressDisplay(contextlib.ExitStack):
@@ -86,8 +87,17 @@ def print_result(result: "Result", totals: Sequence[dict[str, Any]], as_json: bo
         say(f"The best score was at step {result.best_step}{', so the run stopped early' * result.stopped_early}.")
     if result.spread is not None:
         say(f"The replicas' mean is saved. Their spread is {result.spread:.2g} of its norm.")
+    _say_slow_ranks(result)
     say(f"The results are in {result.folder}")
     say_totals(totals)
+
+
+def _say_slow_ranks(result: "Result") -> None:
+    for slow, waits in enumerate(zip(*result.waits, strict=True)):
+        mean = sum(waits) / (result.ranks - 1)
+        if mean > max(_NOTABLE_WAIT_SECONDS, _NOTABLE_WAIT_SHARE * result.seconds):
+            each = _some([f"rank {rank} for {seconds:.3g} s" for rank, seconds in enumerate(waits) if rank != slow])
+            say(f"Rank {slow} was slow, and held the others up for {mean / result.seconds:.0%} of the time: {each}.")
 
 
 def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:

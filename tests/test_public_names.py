@@ -15,7 +15,8 @@ PACKAGES = """autodiff converting data devices distributed editing errors export
 # Users receive these and do not construct them.
 HANDED_OUT = """Assignment Communicator ConvertedFile Dataset Detections DeviceTensor Difference Evaluation Event
     Explanation Export KernelTable NetOutcome Node OpContext Part Prediction Progress Result Run Signature Site Step
-    Summary Total Traced TrainState Value Verified""".split()
+    Summary Total Traced
+    TrainState Value Verified""".split()
 
 
 def parameters_of(thing):

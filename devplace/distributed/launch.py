@@ -147,7 +147,7 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
             progress.join()
     if (folder / "failure").exists():
         message, status, is_stall = json.loads((folder / "failure").read_text())
-        raise (RankLost if is_stall else UsageError if status == 2 else TrainingError)(message)
+        raise (RankLost if is_stall and not received else UsageError if status == 2 else TrainingError)(message)
     return _exit_status(endings, job.returncode, interrupted=bool(received))
 
 

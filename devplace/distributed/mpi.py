@@ -22,6 +22,7 @@ import numpy as np
 
 from devplace.distributed.communicator import PIECE, Communicator, usable_cores
 from devplace.distributed.environment import OPEN_MPI, Launcher
+from devplace.distributed.waits import CLOCK
 from devplace.distributed.watchdog import Watchdog, default_stall_seconds, startup_deadline
 from devplace.distributed.window import STORES_ARE_ORDERED, Turnstile, open_window
 from devplace.errors import DevplaceWarning, TrainingError, UsageError
@@ -43,6 +44,8 @@ except (ImportError, RuntimeError) as error:
 _SHIFT_TAG = 1001
 _QUICK_POLLS = 32
 _AWAKE_SECONDS = 0.02
+# Counting a shorter wait would slow the steps of a tiny model.
+_UNCOUNTED_SECONDS = 50e-6
 _give_way: Callable[[], object] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
@@ -247,11 +250,16 @@ def _wait(request: MPI.Request | Turnstile) -> None:
         if done():
             return
     start = time.monotonic()
-    while not done():
-        if time.monotonic() - start < _AWAKE_SECONDS:
-            _give_way()
-        else:
-            time.sleep(0.0001)
+    while time.monotonic() - start < _UNCOUNTED_SECONDS:
+        if done():
+            return
+        _give_way()
+    with CLOCK.running():
+        while not done():
+            if time.monotonic() - start < _AWAKE_SECONDS:
+                _give_way()
+            else:
+                time.sleep(0.0001)
 
 
 def _pieces(array: Array) -> list[Array]:

@@ -12,6 +12,7 @@ import numpy as np
 from devplace import tracing
 from devplace.data.loader import Loader, Position, one_epoch
 from devplace.distributed import Communicator, StopSignals
+from devplace.distributed.waits import WaitLedger
 from devplace.errors import TrainingError, UsageError
 from devplace.training import plan
 from devplace.training.augmenting import choose_augmentation
@@ -131,7 +132,10 @@ def fit(
         loader = course.feed.loader(step.ranks, settings.accumulate, course.generator if settings.shuffle else None)
         # A second signal must not cut the saving short.
         with StopSignals() as signals:
-            seconds, failure = _loop(run, course, loader, _all(job, course, step, callbacks, folder, report), signals)
+            waiting = _Waiting()
+            listed = [*_all(job, course, step, callbacks, folder, report), *[waiting] * (communicator.size > 1)]
+            seconds, failure = _loop(run, course, loader, listed, signals)
+            waits = waiting.ledger.settle(communicator) if communicator.size > 1 else ()
             communicator.barrier()  # No rank may end the job while the first is still writing.
     if failure is not None:
         raise failure
@@ -146,8 +150,8 @@ def fit(
         Monitor.parse(settings.monitor, job.metrics).best(run)[0] if settings.keep_best or settings.patience else None
     )
     is_early = not course.is_finished(run.step, course.position(run))
-    measured = run.evaluation, run.measures.get("spread")
-    return Result(path, run.step, run.resumed_from, communicator.size, loss, seconds, speed, *measured, best, is_early)
+    measured = run.evaluation, run.measures.get("spread"), best, is_early, waits
+    return Result(path, run.step, run.resumed_from, communicator.size, loss, seconds, speed, *measured)
 
 
 def _loop(
@@ -184,6 +188,16 @@ def _loop(
     for callback in callbacks:
         callback.on_end(run)
     return seconds, failure
+
+
+class _Waiting(Callback):
+    every_rank = True
+
+    def on_start(self, run: Run) -> None:
+        self.ledger = WaitLedger()
+
+    def on_step(self, run: Run) -> None:
+        self.ledger.note_step()
 
 
 class _Stopping(Callback):

@@ -83,6 +83,8 @@ class Result:
     """With `keep_best` or `patience`, the step whose evaluation was the best."""
     stopped_early: bool = False
     """Whether `patience` or a callback ended the run."""
+    waits: tuple[tuple[float, ...], ...] = ()
+    """On several ranks, `waits[a][b]` is the seconds that rank a waited for rank b in this launch's steps."""
 
 
 class Interrupted(TrainingError):

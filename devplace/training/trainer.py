@@ -15,6 +15,7 @@ from devplace.training.callbacks.best import Monitor
 from devplace.training.callbacks.tensorboard import require_tensorboard
 from devplace.training.job import Job, as_rank
 from devplace.training.reports import Measure, Metric, Progress, Result
+from devplace.training.restarts import check_restarts, with_restarts
 from devplace.training.run import Callback
 from devplace.training.settings import Settings
 
@@ -98,6 +99,7 @@ class Trainer:
         resume: bool = False,
         overwrite: bool = False,
         progress: Callable[[Progress], object] | None = None,
+        max_restarts: int = 0,
     ) -> Result:
         """Train. Under mpiexec or srun, every rank calls this, and an error on one ends the job.
 
@@ -107,6 +109,8 @@ class Trainer:
             resume: Whether to go on from the folder's checkpoint, if it has one.
             overwrite: Whether to replace a run that the folder holds.
             progress: Rank 0 calls it a few times a second.
+            max_restarts: With `ranks`, how often to start again from the last checkpoint after a rank was killed or
+                has stalled. An exception on a rank is never retried.
 
         Returns:
             What was done.
@@ -119,8 +123,15 @@ class Trainer:
         """
         if not (progress is None or callable(progress)):
             raise wrong_type("progress", progress, "a function that takes a Progress, such as print")
-        arguments = as_path("folder", folder), resume, overwrite, progress
-        return spawn(ranks or 1, self._fit, *arguments) if must_launch(ranks) else self._fit(*arguments)
+        path, starts_ranks = as_path("folder", folder), must_launch(ranks)
+        check_restarts(max_restarts, starts_ranks)
+        if not starts_ranks:
+            return self._fit(path, resume, overwrite, progress)
+
+        def attempt(resumes: bool) -> Result:
+            return spawn(ranks or 1, self._fit, path, resume or resumes, overwrite and not resumes, progress)
+
+        return with_restarts(attempt, path, max_restarts, overwrite=overwrite)
 
     def plan(self, ranks: int | None = None) -> dict[str, Any]:
         """Check the model and the data, and say what `fit` would do. This needs no device.

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -56,6 +57,26 @@ class Faulty(STRATEGIES["allreduce"]):
             if self.fault == "stall":
                 time.sleep(600)
             os.kill(os.getpid(), signal.Signals[self.fault])
+        return super().exchange(loss, stop)
+
+
+@dataclass
+class Unlucky(STRATEGIES["allreduce"]):
+    """Allreduce, but the last rank is slow, and meets each fault once. `folder` has a file STEP.FAULT for each."""
+
+    folder: str = ""
+    delay: float = 0.0
+
+    def exchange(self, loss, stop):
+        is_last = self.communicator.rank == self.communicator.size - 1
+        for file in Path(self.folder).glob(f"{self.steps}.*") if self.folder else ():
+            if file.suffix == ".SIGSTOP":
+                connect(stall_seconds=2)
+            self.communicator.barrier()
+            if is_last:
+                file.unlink()
+                os.kill(os.getpid(), signal.Signals[file.suffix[1:]])
+        time.sleep(self.delay * is_last)
         return super().exchange(loss, stop)
 
 
