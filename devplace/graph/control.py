@@ -22,7 +22,19 @@ LoopBody = Callable[[Value, list[Value]], tuple[Value | None, Sequence[Value], S
 def branch(
     condition: Value, then: Callable[[], Sequence[Value]], otherwise: Callable[[], Sequence[Value]]
 ) -> list[Value]:
-    """The results of `then` where the one-element `condition` holds, and else those of `otherwise`."""
+    """Add an If node.
+
+    Args:
+        condition: A boolean of one element. If it is constant, only the chosen function is called.
+        then: Builds the results for a condition that holds.
+        otherwise: Builds as many results, of the same types, for one that does not.
+
+    Returns:
+        The results of the branch that runs.
+
+    Raises:
+        GraphError: A result has another type in each branch.
+    """
     g = condition.g
     if condition.constant is not None:
         return list(then() if condition.constant.item() else otherwise())
@@ -50,11 +62,22 @@ def along_given_axis(axis: Value, rank: int, build: Callable[[int], Value]) -> V
 def loop(
     g: Builder, body: LoopBody, initial: Sequence[Value], *, count: Size | None = None, condition: Value | None = None
 ) -> list[Value]:
-    """Run `body` at most `count` times, while the condition holds: the final states, then the stacked extras.
+    """Add a Loop node.
 
-    `body(index, states)` gives (whether to go on, or None; the new states; the extras of this turn). It is called
-    again, with looser shapes, if a state turns out to change its shape. After no turn at all, ONNX Runtime gives an
-    extra the size 0 wherever its size is not a constant.
+    Args:
+        g: The builder.
+        body: `body(index, states)` gives whether to go on (or None), the new states, and the extras of this turn. It is
+            called again, with looser shapes, if a state turns out to change its shape.
+        initial: The states before the first turn.
+        count: The most turns to take.
+        condition: Whether to take the first turn.
+
+    Returns:
+        The final states, then the stacked extras. After no turn at all, ONNX Runtime gives an extra the size 0 wherever
+        its size is not a constant.
+
+    Raises:
+        GraphError: A turn changes the type of a state.
     """
     specs = [exact_spec(value) for value in initial]
     trips = None if count is None else g.scalar(count)

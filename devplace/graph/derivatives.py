@@ -23,22 +23,28 @@ _STEEP = ("Acos", "Acosh", "Asin", "Atanh", "Log", "Pow", "Sqrt")
 
 @dataclass(frozen=True)
 class Step:
-    """One forward node on the way back."""
+    """One forward node on the way back, as a gradient rule sees it.
+
+    Attributes:
+        g: The builder that gradient nodes are added with.
+        node: The forward node.
+        gradients: The gradient of each of its outputs, or None where the result does not depend on that.
+        needed: For each input, whether its gradient is asked for. Others may be built all the same, and are removed.
+    """
 
     g: Builder
     node: ir.Node
     gradients: Gradients
-    """Of each output; None where the result does not depend on it."""
     needed: Sequence[bool]
-    """For each input, whether its gradient is asked for. Others may be built all the same, and are removed."""
 
     @property
     def y(self) -> Value:
+        """The node's first output."""
         return self.g.wrap(self.node.outputs[0])
 
     @property
     def dy(self) -> Value:
-        """The gradient of the first output, for a rule that covers no other."""
+        """The gradient of the first output. It raises GraphError if another has one, which would be lost."""
         first, *others = self.gradients
         if first is None or any(other is not None for other in others):
             raise GraphError("only its first output has a gradient. Freeze the weights before it")

@@ -52,8 +52,8 @@ def rewrite_for_training(
     Each BatchNormalization node that `uses_batch_statistics` accepts normalises by the batch, whatever its mode;
     the others use their running statistics. All graph inputs and outputs stay, in their order.
 
-    `tuned` turns on the rewrites for the CPU. The layouts are the same for every batch size. It may be free, but a
-    fixed one gives a faster graph. So does the right number of `threads`, those that will run it.
+    `tuned` turns on the rewrites for the CPU. The layouts are the same for every batch size. It may be dynamic, but
+    a fixed one gives a faster graph. So does the right number of `threads`, those that will run it.
 
     With `synchronised`, each sum over the batch passes through an Identity that carries the metadata key
     `devplace.graph.metadata.GLOBAL_SUM`, and so does its gradient. The caller cuts the graph at these, and feeds each

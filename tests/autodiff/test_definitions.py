@@ -66,7 +66,8 @@ CASES = [
         strides=[1, 2],
     ),
     case("STFT", (2, 11, 1), np.int64(3), (4,)),
-    case("Celu", (2, 3), alpha=2.0),
+    case("Celu", (2, 3), alpha=2.0),  # It has a rule, but takes no float64.
+    case("Shrink", (2, 3), bias=0.25),
     case("MeanVarianceNormalization", (3, 2, 2, 2)),
     case("SimplifiedLayerNormalization", (2, 3, 4), (4,), epsilon=0.125),
     case(f"{MS}SkipLayerNormalization", (2, 3, 4), (2, 3, 4), (4,), (4,), (4,), outputs="y   sum"),

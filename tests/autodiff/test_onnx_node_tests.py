@@ -1,7 +1,7 @@
 """ONNX's own node tests with a float input and output, through `vjp`, against finite differences.
 
 The differences are taken on the test's model as it is, by ONNX Runtime, or by ONNX's reference implementation where
-that cannot load it or gets its shape wrong.
+that cannot load it or strays from it.
 The model that `vjp` returns must also still give the same outputs.
 """
 
@@ -41,12 +41,11 @@ def in_reference(model):
     return lambda feeds: dict(zip(names, evaluator.run(None, feeds), strict=True))
 
 
-def runner(model, feeds, expected):
+def runner(model, feeds, output, is_right):
     """A function from inputs to outputs, and its results for `feeds`. ONNX Runtime is preferred, as it is faster."""
     with contextlib.suppress(Exception):
         run = in_onnx_runtime(model)
-        results = run(feeds)
-        if all(is_right(results[name]) for name, is_right in expected.items()):
+        if is_right((results := run(feeds))[output]):
             return run, results
     return (run := in_reference(model)), run(feeds)
 
@@ -96,16 +95,13 @@ def verdict_on(model, inputs, expected):
         return f"refused: {error}" if is_named else f"crashes: {error}"
     if any(map(draws_numbers, graph.node)):
         return "no derivative"
-    forward, outputs = runner(
-        model, feeds, {name: lambda y, name=name: y.shape == recorded[name].shape for name in backward}
-    )
     for output, with_gradients in backward.items():
-        y = np.asarray(outputs[output])
-        seed = np.asarray(random.standard_normal(y.shape) * np.isfinite(y), y.dtype)
-        _, results = runner(
-            with_gradients, {**feeds, f"{output}_grad": seed}, {output: functools.partial(are_close, b=y)}
-        )
-        if not are_close(results[output], y):
+        like = recorded[output]
+        seed = np.asarray(random.standard_normal(like.shape) * np.isfinite(like), like.dtype)
+        has_its_shape = functools.partial(lambda shape, y: y.shape == shape, like.shape)
+        _, results = runner(with_gradients, {**feeds, f"{output}_grad": seed}, output, has_its_shape)
+        forward, outputs = runner(model, feeds, output, functools.partial(are_close, results[output]))
+        if not are_close(results[output], y := np.asarray(outputs[output])):
             return f"disagrees: {output} has changed"
         for name in wrt:
             gradient = results[f"{name}_grad"]

@@ -12,10 +12,10 @@ from devplace.autodiff import GRADIENT_RULES, no_gradient, vjp
 from tests.support.gradient_cases import CASES, Fed, Real
 from tests.support.gradients import finite_difference, in_any_runtime, in_onnx_runtime, model_of
 
-# By test_control_flow.py and test_quantization.py.
+# By test_control_flow.py, test_definitions.py and test_quantization.py.
 TESTED_IN_GRAPHS = """If Loop ConcatFromSequence SequenceAt SequenceConstruct SequenceErase SequenceInsert
     SplitToSequence QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger
-    ConvInteger com.microsoft.MatMulNBits""".split()
+    Celu ConvInteger com.microsoft.MatMulNBits""".split()
 
 
 class Problem:

@@ -39,6 +39,11 @@ def elu(step: Step, x: Value, *, alpha: float = 1.0) -> Gradients:
     return [step.dy * _one_or(x >= 0, _exp_of_negative_part(x) * alpha)]
 
 
+@rule("Celu")
+def celu(step: Step, x: Value, *, alpha: float = 1.0) -> Gradients:
+    return [step.dy * step.g.op("Exp", step.g.op("Min", x, 0) / alpha)]
+
+
 @rule("Selu")
 def selu(step: Step, x: Value, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Gradients:
     return [step.dy * _one_or(x > 0, _exp_of_negative_part(x) * alpha) * gamma]

@@ -29,6 +29,8 @@ def is_newer(node: ir.Node) -> bool:
         case "Mod" if node.meta[OWN_OPSET] >= 28:
             is_whole = first is not None and first.dtype is not None and first.dtype.is_integer()
             return not is_whole and not node.attributes.get_int("fmod", 0)
+        case "Range":
+            return first is not None and first.dtype in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
         case "GatherND" | "ScatterND" if node.meta[OWN_OPSET] >= 29 and node.inputs[1] is not None:
             return node.inputs[1].dtype != ir.DataType.INT64 or node.attributes.get_string("reduction") == "mean"
     return node.op_type == "ScatterElements" and node.attributes.get_string("reduction") == "mean"
