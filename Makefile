@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 
-.PHONY: demo test lint bench slurm caffe2 runtimes torch constraints
+.PHONY: demo test lint bench slurm caffe2 runtimes torch pretrained constraints
 
 demo: $(VENV)/installed
 	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
@@ -58,6 +58,11 @@ torch: .venv-torch/installed
 	$(PYTHON) -m venv .venv-torch
 	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy onnx onnxscript
 	touch $@
+
+# Fine-tunes pretrained models from Hugging Face beside PyTorch. It downloads about 1 GB.
+pretrained: $(VENV)/installed .venv-torch/installed
+	$(BIN)/uv pip install --quiet --python .venv-torch/bin/python transformers
+	set -e; for script in tools/pretrained/*.py; do .venv-torch/bin/python $$script; done
 
 constraints: | $(BIN)/uv
 	echo uv | $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate --upgrade \

@@ -8,11 +8,12 @@ from dataclasses import replace
 from devplace.editing import take_replica
 from devplace.errors import DevplaceWarning, NetError
 from devplace.net import Model, Op, fills
-from devplace.net.copies import is_device_copy, originals
+from devplace.net.copies import originals
 from devplace.net.roles.training_nets import is_backward
 from devplace.tensors import Array
 
 _REPLICA = re.compile(r"(?:gpu|cpu|ideep)_([0-9]{1,9})/")
+_BLIND = ("ConstantFill", "Shape")  # To the values of their inputs.
 
 
 def one_replica(model: Model, blob: str | None) -> tuple[Model, int]:
@@ -35,10 +36,13 @@ def one_replica(model: Model, blob: str | None) -> tuple[Model, int]:
     return replace(replica, source=model.source, files=model.files), len(found)
 
 
-def with_trained_weights(model: Model, weights: Mapping[str, Array]) -> Model:
-    """All other blobs of the init net keep the values that they had in training."""
-    model, copies = _without_random_fills(model), originals(model.init)
-    read = {copies.get(blob, blob) for op in model.init.ops if not _is_transparent(op) for blob in op.inputs}
+def with_trained_weights(model: Model, weights: Mapping[str, Array], copies: Mapping[str, str]) -> Model:
+    """All other blobs of the init net keep the values that they had in training, but `copies` follow their weights."""
+    model = _without_random_fills(model)
+    reads = (op for op in model.init.ops if op.type not in _BLIND and not copies.keys() & op.outputs)
+    read = {copies.get(blob, blob) for op in reads for blob in op.inputs} | (
+        originals(model.init).keys() - copies.keys()
+    )
     model = model.with_weights({name: array for name, array in weights.items() if name not in read})
     # The init net makes other blobs of these, so their old values stay until it has.
     devices = {blob: op.device_option for op in model.init.ops for blob in op.outputs}
@@ -49,11 +53,6 @@ def with_trained_weights(model: Model, weights: Mapping[str, Array]) -> Model:
         for op in fills.fill_ops(blob, weights[name])
     ]
     return replace(model, init=replace(model.init, ops=(*model.init.ops, *late)))
-
-
-def _is_transparent(op: Op) -> bool:
-    """Whether its result may follow the values of its inputs, or does not depend on them."""
-    return is_device_copy(op) or op.type in ("ConstantFill", "Shape")
 
 
 def _without_random_fills(model: Model) -> Model:

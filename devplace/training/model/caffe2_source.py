@@ -150,16 +150,21 @@ class Caffe2Source:
     def require_savable(self, trainable: Trainable, outputs: Sequence[str]) -> None:
         self._trained_outputs = outputs
         deployed = self._deployed(self._model)
-        exported, obstacle = self._exported(deployed)
+        converted = self._flow.needed_for(map(self._flow.final, outputs))
+        is_proved = {each.blob for at in converted for each in self._flow.writes[at]} >= {
+            *deployed.net.external_outputs
+        }
+        messages = []
+        if not is_proved and (found := self._exported(deployed))[1]:
+            messages.append(f"{ONNX_MODEL} will end at {listed(found[0].outputs)}, because {found[1]}")
         kept = {self._original(blob) for blob in Dataflow(deployed.net.ops).free()}
-        messages = [f"{ONNX_MODEL} will end at {listed(exported.outputs)}, because {obstacle}"] if obstacle else []
         if lost := [name for name in trainable.parameters if name not in kept]:
             messages.append(f"{listed(lost)} train, but serve only the loss, so the saved net will lack them.")
         for message in messages:
             warnings.warn(message, DevplaceWarning, stacklevel=2)
 
     def result(self, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> Model:
-        return self._deployed(with_trained_weights(self._model, weights))
+        return self._deployed(with_trained_weights(self._model, weights, self._originals))
 
     def save(self, folder: Path, weights: Mapping[str, Array], notes: Mapping[str, str] | None = None) -> None:
         deployed, self._saved_weights = self.result(weights), weights

@@ -218,5 +218,5 @@ def _unfold(prepared: Prepared, records: pytorch.Records) -> list[str]:
             source = prepared.derived[source].weight
         old = weights.pop(name)
         new = weights.get(source, replace(old, names=(source,)))
-        weights[source] = replace(new, names=tuple(dict.fromkeys(new.names + old.names)))
+        weights[source] = replace(new, names=(*(each for each in old.names if each not in new.names), *new.names))
     return inexact

@@ -1,7 +1,7 @@
 """The user's ONNX model, changed only where training forces that, into which trained weights are written back."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ from devplace.training.passes.adapters import graft, is_only_linear, linear_laye
 from devplace.training.passes.inference_mode import set_inference_mode
 from devplace.training.passes.untying import untie
 from devplace.training.passes.widening import half_types
+
+_SMALL_BYTES = 1024
 
 
 class Adapter(NamedTuple):
@@ -43,6 +45,11 @@ class StoredModel(Mapping[str, Array]):
             judge = functools.partial(classify, records=pytorch.Records(model.graph), is_from_pytorch=True)
             self.untied = untie(model, lambda value: is_float(value) and judge(value).kind == "weight")
         self._tensors = tensors_of(model)
+        for value in self._tensors.values():
+            # Only the main graph's large tensors are saved beside it, and ONNX Runtime needs shapes inside it.
+            is_beside = value.graph is model.graph and value.is_initializer() and content(value).nbytes >= _SMALL_BYTES
+            if isinstance(tensor := content(value), ir.ExternalTensor) and not is_beside:
+                _set(value, tensor.numpy)
 
     def __getitem__(self, name: str) -> Array:
         return content(self._tensors[name]).numpy()
@@ -107,7 +114,7 @@ def _merged(weight: ir.TensorProtocol, adapter: Adapter, is_transposed: bool) ->
     return change
 
 
-def _set(value: ir.Value, make: "functools.partial[Array]") -> None:
+def _set(value: ir.Value, make: Callable[[], Array]) -> None:
     """The array is made as it is written, so that one merged matrix at a time is in memory."""
     old = content(value)
     tensor = ir.LazyTensor(

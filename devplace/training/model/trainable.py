@@ -20,7 +20,7 @@ class Role(NamedTuple):
     status: Literal["trained", "statistics", "frozen", "constant"]
     reason: str
     names: tuple[str, ...]
-    """The initializer's own, then those that it had before it was exported or placed."""
+    """As in `Weight`."""
 
 
 @dataclass(frozen=True)

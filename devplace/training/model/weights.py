@@ -35,7 +35,7 @@ class Weight:
     """What is known of one float initializer before the loss is."""
 
     names: tuple[str, ...]
-    """Its own, then those that it had before it was exported or placed."""
+    """Its own, and those that it had before it was exported or placed. The last is the one that its author knows."""
     kind: Literal["weight", "frozen", "constant"]
     reason: str
     is_certain: bool = False
@@ -106,7 +106,7 @@ def listed(names: Iterable[str], most: int = 5) -> str:
 
 
 def _other_names(value: ir.Value, records: pytorch.Records) -> Iterator[str]:
-    yield from records.sources(value)
+    yield from records.parameters(value) or records.sources(value)
     for node, position in value.uses():
         if not (module := pytorch.module_of(node)):
             continue

@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from devplace.graph import Builder, Value
 from devplace.graph.nodes import lineage
+from devplace.graph.splicing import Splicer
 from devplace.training.passes.nesting import carry, inner_nodes
 from devplace.tuning import BatchStatistics
 
@@ -23,23 +24,25 @@ def update_statistics(model: ir.Model, norms: Sequence[BatchStatistics]) -> ir.M
     """The running statistics are inputs of `model`. Outputs of their next values replace those of the batch's."""
     if not norms:
         return model
-    g = Builder.from_model(model)
-    latest: dict[str, Value] = {}
-    outputs = {value.name: value for value in model.graph.outputs}
-    for running in (name for norm in norms for name in (norm.running_mean, norm.running_variance)):
-        if (nested := outputs.pop(updated(running), None)) is not None:  # The layer is also used inside a body.
-            model.graph.outputs.remove(nested)
-            latest[running] = g.wrap(nested)
+    graph, splicer = model.graph, Splicer(model)  # A builder would infer the whole graph again.
+    values = {value.name: value for value in (*graph.inputs, *graph.outputs)}
     for norm in norms:
-        for running, moment in ((norm.running_mean, g[norm.mean]), (norm.running_variance, g[norm.variance])):
-            model.graph.outputs.remove(moment.ir)
+        for running, name in ((norm.running_mean, norm.mean), (norm.running_variance, norm.variance)):
+            moment, start = values[name], values[running]
+            graph.outputs.remove(moment)
             # A layer that is used several times updates its statistics once for each use, in order.
-            old, node = latest[running] if running in latest else g[running], moment.ir.producer()
-            with g.annotated(lineage(node) if node else {}):
-                latest[running] = old + (moment.cast(np.float32) - old) * (1 - norm.momentum)
-    for running, value in latest.items():
-        g.output(updated(running), value)
-    return g.finish()
+            if (old := values.get(updated(running), start)) is not start:
+                graph.outputs.remove(old)
+                old.name = splicer.fresh(f"{running}/earlier")
+            source = moment.producer()
+            graph.append(end := ir.node("Identity", [None], metadata_props=lineage(source) if source else None))
+            result = values[updated(running)] = end.outputs[0]
+            result.name, result.type, result.shape = updated(running), start.type, start.shape
+            moment = moment if moment.dtype == start.dtype else splicer.before(end, "CastLike", moment, start)
+            change = splicer.before(end, "Mul", splicer.before(end, "Sub", moment, old), np.float32(1 - norm.momentum))
+            end.replace_input_with(0, splicer.before(end, "Add", old, change))
+            graph.outputs.append(result)
+    return model
 
 
 def train_nested_norms(g: Builder, batch_norms: Collection[str]) -> None:
