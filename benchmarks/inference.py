@@ -20,6 +20,8 @@ WORKS = (
     ("Run converted Faster R-CNN", "faster_rcnn_r50_c4", "exact", "2x"),
     ("Run converted Mask R-CNN", "mask_rcnn_2go_fp32", "exact", "2x"),
     ("Run converted Mask R-CNN with a feature pyramid", "fpn_mask_rcnn_d2", "exact", "2x"),
+    ("Run a converted LSTM", "lstm", "exact", "1x"),
+    ("Run a converted GRU", "gru", "exact", "1x"),
     ("Run int8 Mask R-CNN, `qdq`", "mask_rcnn_2go_int8_trained", "qdq", "1x"),
     ("Run int8 Mask R-CNN, exact", "mask_rcnn_2go_int8_trained", "exact", ""),
 )

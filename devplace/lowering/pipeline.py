@@ -41,6 +41,7 @@ def lower(model: ir.Model, opset: int | None = None, runtime: str = DEFAULT_RUNT
 
     Raises:
         ConversionError: The opset cannot say a node, or the runtime would refuse it or get it wrong.
+        GraphError: The model has an operator of a later opset that opset 21 cannot express.
         UsageError: There is no such opset.
         PluginError: There is no such runtime.
     """

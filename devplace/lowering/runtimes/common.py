@@ -36,6 +36,22 @@ def refusing_origins(reasons: Mapping[str, str]) -> Form:
     return refuse
 
 
+def refusing_settings(settings: Mapping[str, str]) -> Form:
+    """A form that refuses some attributes: for each operator, a list of `name=glob`."""
+
+    def refuse(site: Site, *_: Value | None) -> None:
+        for name, value in site.attributes.items() if site.op_type in settings else ():
+            if any(fnmatchcase(f"{name}={value}", glob) for glob in settings[site.op_type].split()):
+                raise NoFormError(f"it does not compute {site.op_type} right with {name}={value}")
+
+    return refuse
+
+
+def images_only(site: Site, x: Value, *_: Value | None) -> None:
+    if len(site.results[0].shape or x.shape) != 4:
+        raise NoFormError(f"it has {site.op_type} only for images")
+
+
 def inference_dropout(site: Site, x: Value, ratio: Value | None = None, training: Value | None = None) -> Lowered:
     if len(site.results) > 1 or (training is not None and (training.constant is None or training.constant.item())):
         raise NoFormError("it has no dropout in training mode")

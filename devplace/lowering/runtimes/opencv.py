@@ -21,8 +21,14 @@ _REFUSED_ORIGINS = {
     "CTCBeamSearchDecoder": "it mixes up the shapes inside such a Loop",
     "*ToFused*RowwiseQuantized*": "it gives other bytes",
 }
+_REFUSED_SETTINGS = {
+    "BatchNormalization": "training_mode=1",
+    "Pad": "mode=wrap",
+    "Resize": "axes=* *=tf_crop_and_resize keep_aspect_ratio_policy=not_*",
+}
 
 FORMS.add("GatherElements")(common.gather_from_a_corner)
+FORMS.add("Resize")(common.images_only)
 FORMS.add("Dropout")(common.inference_dropout)
 FORMS.add("Loop")(common.unrolled)
 FORMS.add("Loop")(common.guarded_loop)
@@ -139,21 +145,36 @@ def wrapping_cast(site: Site, x: Value) -> Lowered:
     return site.again((x.cast(np.int64) - lowest) % (1 << 8 * target.itemsize) + lowest)
 
 
-@FORMS.add("Resize")
-def images_only(site: Site, x: Value, *_: Value | None) -> None:
-    if x.rank != 4:
-        raise NoFormError("it resizes only images")
+@FORMS.add("Softmax", "LogSoftmax")
+def softmax_in_steps(site: Site, x: Value) -> Lowered:
+    """Its own takes only float32, and its logarithm underflows."""
+    if site.op_type == "Softmax" and x.dtype == np.float32:
+        return None
+    axes = [site.attributes.get("axis", -1)]
+    shifted = x - x.reduce("Max", axes, keepdims=True)
+    powers = site.g.op("Exp", shifted)
+    total = powers.sum(axes, keepdims=True)
+    return powers / total if site.op_type == "Softmax" else shifted - site.g.op("Log", total)
+
+
+@FORMS.add("Clip")
+def crossed_bounds(site: Site, x: Value, low: Value | None = None, high: Value | None = None) -> Lowered:
+    if low is None or high is None or low.constant is None or high.constant is None or low.constant <= high.constant:
+        return None
+    return site.g.op("Min", site.g.op("Max", x, low), high)
 
 
 @FORMS.add(ANY_OPERATOR)
 def plain_tensors(site: Site, *inputs: Value | None) -> None:
     if any(spec.dtype == np.uint64 for spec in site.results):
         raise NoFormError("it has no uint64")
-    if site.op_type != "Identity" and any(0 in (spec.shape or ()) for spec in site.results):
+    reduced = [x.spec for x in inputs[:1] if x is not None and site.op_type.startswith("Reduce")]
+    if site.op_type != "Identity" and any(0 in (spec.shape or ()) for spec in (*site.results, *reduced)):
         raise NoFormError("it fails on tensors that are always empty")
 
 
 FORMS.add(ANY_OPERATOR)(common.refusing_origins(_REFUSED_ORIGINS))
+FORMS.add(*_REFUSED_SETTINGS)(common.refusing_settings(_REFUSED_SETTINGS))
 
 
 def run(path: Path, inputs: Mapping[str, Array]) -> list[Array]:

@@ -23,11 +23,17 @@ _REFUSED_ORIGINS = {
     "IndexHash": "it has no 64-bit integers",
     "CTCBeamSearchDecoder": "it mixes up the shapes inside such a Loop",
 }
+_REFUSED_SETTINGS = {
+    "Pad": "mode=wrap",
+    "Resize": "axes=* antialias=1 exclude_outside=1 *=tf_crop_and_resize *=half_pixel_symmetric *_policy=not_*",
+    "Unique": "sorted=0",
+}
 
 FORMS.add("Cast")(round_by_table)
 FORMS.add("Transpose")(transpose_first)
 FORMS.add("Div")(quantize_by_table)
 FORMS.add("GatherElements")(common.gather_from_a_corner)
+FORMS.add("GridSample", "Col2Im")(common.images_only)
 FORMS.add("Dropout")(common.inference_dropout)
 FORMS.add("Loop")(common.unrolled)
 FORMS.add("Loop")(common.guarded_loop)
@@ -54,6 +60,22 @@ def boxes_of_known_width(site: Site, x: Value, boxes: Value, *rest: Value) -> Lo
     """Its own inference loses the width behind a NonZero or a Loop."""
     width = 4 if site.op_type == "RoiAlign" else 5
     return site.again(x, site.g.op("Reshape", boxes.ravel(), [-1, width]), *rest)
+
+
+@FORMS.add("LSTM")
+def no_peepholes(site: Site, *inputs: Value | None) -> None:
+    if len(inputs) > 7:
+        raise NoFormError("it ignores the peepholes of an LSTM")
+
+
+@FORMS.add("NonMaxSuppression")
+def strict_overlap(site: Site, *inputs: Value | None) -> Lowered:
+    """It also suppresses a box whose overlap equals the threshold."""
+    threshold = inputs[3] if len(inputs) > 3 else None
+    if threshold is None or threshold.constant is None:
+        return None
+    above = np.maximum(np.nextafter(threshold.constant, np.float32(2)), np.finfo(np.float32).tiny)
+    return site.again(*inputs[:3], above, *inputs[4:])
 
 
 @FORMS.add("NonMaxSuppression")
@@ -209,6 +231,7 @@ def narrow_types(site: Site, *inputs: Value | None) -> None:
 
 
 FORMS.add(ANY_OPERATOR)(common.refusing_origins(_REFUSED_ORIGINS))
+FORMS.add(*_REFUSED_SETTINGS)(common.refusing_settings(_REFUSED_SETTINGS))
 
 
 def run(path: Path, inputs: Mapping[str, Array]) -> list[Array]:
