@@ -33,10 +33,9 @@ class Passes:
 
     def gradient(self, batches: Sequence[Batch], total: int) -> float:
         """Collective. Fill the strategy's gradient with this rank's part of the step's. Gives its part of the loss."""
-        if self.is_counted and (len(batches) > 1 or self._communicator.size > 1):
-            shares: Sequence[Any] = self._counted_shares(batches)
-        else:
-            shares = [batch.size / total for batch in batches]
+        if len(batches) == 1 and not (self.is_counted and self._communicator.size > 1):
+            return self._backward(batches[0], batches[0].size / total, 0)
+        shares = self._counted_shares(batches) if self.is_counted else [batch.size / total for batch in batches]
         loss, before = self._backward(batches[0], shares[0], 0), batches[0].total
         for batch, share in zip(batches[1:], shares[1:], strict=True):
             earlier = self._strategy.gradient.copy()
@@ -93,7 +92,7 @@ class Passes:
         if statistics.size:
             self._state.take_statistics(programs.next_statistics, batch.size, synchronised=programs.synchronised)
         if has_run:
-            return float(programs.means @ programs.seed)
+            return float(programs.means.dot(programs.seed))
         self._strategy.gradient[...] = 0
         return 0.0
 
@@ -112,12 +111,14 @@ class Passes:
             values[PLACE] = np.array([self._strategy.steps, before + batch.offset])
         if task.objective.gathers:
             values[AROUND] = np.array([batch.offset, batch.total - batch.offset - batch.size])
-        for index in pipeline.run(values):
-            if sums := pipeline.stages[index].sums:
-                values.update(zip(sums, self._add_up([np.asarray(values[name]) for name in sums]), strict=True))
-            elif is_training and programs.ready_from:
-                self._strategy.ready(programs.ready_from[index])
+        pipeline.run(values, self._after_stage)
         return values
+
+    def _after_stage(self, pipeline: Pipeline, index: int, values: dict[str, Tensor]) -> None:
+        if sums := pipeline.stages[index].sums:
+            values.update(zip(sums, self._add_up([np.asarray(values[name]) for name in sums]), strict=True))
+        elif self.programs.ready_from:
+            self._strategy.ready(self.programs.ready_from[index])
 
     def _is_lone(self, batch: Batch) -> bool:
         if (batch.total if self.programs.synchronised else batch.size) != 1:

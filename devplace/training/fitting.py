@@ -171,9 +171,10 @@ def _loop(
         for portion in portions:
             run.lr = state.updater.rate(run.step)
             reasons = signals.received is not None, portion.failure is not None, run.is_stop_asked
-            run.loss, stops = step.take(portion.batches, any(reasons))
+            run.loss, stops = step.take(portion.batches, True in reasons)
             run.step, run.epoch, run.ends_epoch = run.step + 1, position.epoch + 1, not portion.after.place
-            run.samples += sum([batch.total for batch in portion.batches])
+            for batch in portion.batches:
+                run.samples += batch.total
             state.notes["position"] = position = portion.after
             state.seconds = earlier + time.perf_counter() - began
             run.is_last, run.evaluation, run.measures = course.is_finished(run.step, position), None, {}

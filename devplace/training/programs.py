@@ -8,9 +8,9 @@ batches before it, and a resumed run repeats an unbroken one bit for bit.
 import math
 import os
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -34,6 +34,7 @@ from devplace.tuning import TrainingGraph, rewrite_for_training
 
 PARAMETERS, _SEED = "training/parameters", "training/shares"
 _OVERLAPPED_STAGES, _MOST_PIPELINES = 4, 8
+_COPIED_UP_TO_BYTES = 64 << 10  # Copying so little is quicker than binding it anew.
 
 Shapes = tuple[tuple[Dim, ...], ...]
 """Of the graph's inputs, in the order of `Task.feeds`."""
@@ -54,22 +55,31 @@ class Pipeline:
     ) -> None:
         self.stages, self.programs = stages, programs
         handed_on = {name for program in programs for name in program.inputs} - {n for s in stages for n in s.sums}
-        self._steps = [
-            (
-                program.bind(
-                    {name: memory[name] for name in program.inputs if name in memory},
-                    {name: memory.get(name, device if name in handed_on else CPU) for name in program.outputs},
-                ),
-                [name for name in program.inputs if name not in memory],
+        fed = {name: spec for name, spec in programs[0].inputs.items() if name not in memory and name != PARAMETERS}
+        self._buffers = {
+            name: np.zeros(cast(tuple[int, ...], spec.shape), spec.dtype)
+            for name, spec in fed.items()
+            if spec.nbytes is not None and spec.nbytes <= _COPIED_UP_TO_BYTES
+        }
+        memory = {**memory, **self._buffers}
+        self._bindings = [
+            program.bind(
+                {name: memory[name] for name in program.inputs if name in memory},
+                {name: memory.get(name, device if name in handed_on else CPU) for name in program.outputs},
             )
             for program in programs
         ]
+        self._needed = [[name for name in program.inputs if name not in memory] for program in programs]
 
-    def run(self, values: dict[str, Tensor]) -> Iterator[int]:
-        """Adds each stage's outputs to `values`, and then yields its number."""
-        for index, (binding, needed) in enumerate(self._steps):
-            values.update(binding.run({name: values[name] for name in needed}))
-            yield index
+    def run(self, values: dict[str, Tensor], after: Callable[["Pipeline", int, dict[str, Tensor]], None]) -> None:
+        """Adds each stage's outputs to `values`. Where there are several, it calls `after` with each one's number."""
+        for name, buffer in self._buffers.items():
+            buffer[...] = values[name]
+        for index, binding in enumerate(self._bindings):
+            needed = self._needed[index]
+            values.update(binding.run({name: values[name] for name in needed} if needed else None))
+            if len(self._bindings) > 1:
+                after(self, index, values)
 
 
 class Programs:
@@ -99,7 +109,7 @@ class Programs:
         }
         self.means, self.seed = np.zeros((2, task.objective.means), np.float32)
         self._graphs: dict[Form, TrainingGraph] = {}
-        self._pipelines: dict[Form, Pipeline] = {}
+        self._pipelines: dict[tuple[Shapes, bool, bool], Pipeline] = {}
 
     def packings(self, usual: Shapes) -> dict[str, Packing]:
         """How the state should lay out its arrays."""
@@ -124,6 +134,9 @@ class Programs:
         self.next_statistics = np.zeros_like(state.statistics)
 
     def get(self, shapes: Shapes, *, is_training: bool, is_lone: bool = False) -> Pipeline:
+        # The usual form is its own key, which spares a small net's step the choice.
+        if (pipeline := self._pipelines.get((shapes, is_training, is_lone))) is not None and shapes == self.usual:
+            return pipeline
         form = self._form(shapes, is_training, is_lone)
         if (pipeline := self._pipelines.get(form)) is not None:
             return pipeline
