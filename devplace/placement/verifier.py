@@ -25,7 +25,7 @@ def misplaced(model: Model, *, host_boundary: bool = False) -> list[str]:
         A sentence for each fault. The list is empty if Caffe2 can run the net as it is placed.
     """
     require_model(model)
-    walk = _Walk(host_boundary)
+    walk = _Audit(host_boundary)
     places: _Places = ChainMap()
     walk.net(model.init, places)
     after_init = dict(places)
@@ -38,7 +38,7 @@ def misplaced(model: Model, *, host_boundary: bool = False) -> list[str]:
     return list(walk.problems)
 
 
-class _Walk:
+class _Audit:
     def __init__(self, host_boundary: bool) -> None:
         self.problems: dict[str, None] = {}
         self._host_boundary = host_boundary

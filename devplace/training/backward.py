@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,8 @@ from devplace.training.programs import PARAMETERS, Pipeline, Programs
 from devplace.training.reports import Evaluation, Metric
 from devplace.training.state import TrainState
 from devplace.training.task import Task
+
+_SHAPE = attrgetter("shape")
 
 
 class Passes:
@@ -80,7 +83,7 @@ class Passes:
         )
         totals = counts.sum(axis=0)
         self._state.add_up(totals)
-        return list(counts / np.where(totals, totals, 1))
+        return list((counts / np.where(totals, totals, 1)).reshape(len(batches), *self.programs.seed.shape))
 
     def _backward(self, batch: Batch, share: Any, before: int) -> float:
         programs, statistics = self.programs, self._state.statistics
@@ -92,7 +95,7 @@ class Passes:
         if statistics.size:
             self._state.take_statistics(programs.next_statistics, batch.size, synchronised=programs.synchronised)
         if has_run:
-            return float(programs.means.dot(programs.seed))
+            return float(programs.means @ programs.seed if programs.means.ndim else programs.means.item() * share)
         self._strategy.gradient[...] = 0
         return 0.0
 
@@ -105,7 +108,7 @@ class Passes:
                 self._sit_out(programs.get(programs.usual, is_training=is_training, is_lone=is_lone))
             return None
         values: dict[str, Any] = task.fed(batch.arrays)
-        pipeline = programs.get(tuple([x.shape for x in values.values()]), is_training=is_training, is_lone=is_lone)
+        pipeline = programs.get(tuple(map(_SHAPE, values.values())), is_training=is_training, is_lone=is_lone)
         values[PARAMETERS] = self._state.flat_parameters
         if task.dropouts:
             values[PLACE] = np.array([self._strategy.steps, before + batch.offset])

@@ -107,7 +107,8 @@ class Programs:
             for name, array in large_weights(task.model).items()
             if name not in self._changing
         }
-        self.means, self.seed = np.zeros((2, task.objective.means), np.float32)
+        shape = (task.objective.means,) if task.objective.means > 1 else ()
+        self.means, self.seed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self._graphs: dict[Form, TrainingGraph] = {}
         self._pipelines: dict[tuple[Shapes, bool, bool], Pipeline] = {}
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from itertools import accumulate
@@ -62,6 +63,8 @@ class TrainState:
         self.seconds = 0.0
         self.notes: dict[str, Any] = {}
         self.resident: ResidentParameters | None = None
+        self._downloaded_at = 0
+        self._viewed: dict[str, dict[str, Array]] = {}
 
     @property
     def step(self) -> int:
@@ -71,13 +74,13 @@ class TrainState:
     @property
     def weights(self) -> Mapping[str, Array]:
         """Each weight and running statistic by its name, as a new array on the host in the model's own layout."""
-        return _Copies(self._stored, lambda: self._views("parameters") | self._views("statistics"))
+        return _Arrays(self._stored, lambda: ChainMap(self._views("statistics"), self._views("parameters")))
 
     @property
     def slots(self) -> dict[str, Mapping[str, Array]]:
         """Each of the optimizer's arrays of state, such as `velocity`, for each trained weight."""
         names = self._optimizer.state_names if self.is_allocated else ()
-        return {name: _Copies({}, partial(self._views, f"slots/{name}")) for name in names}
+        return {name: _Arrays({}, partial(self._views, f"slots/{name}")) for name in names}
 
     @property
     def flat_parameters(self) -> "Tensor":
@@ -130,8 +133,7 @@ class TrainState:
 
     def checkpoint(self) -> Checkpoint | None:
         # Collective. On rank 0, copies of everything.
-        if self.resident is not None:
-            self.resident.download()
+        self._download()
         arrays = self.strategy.state() | {"statistics": self._mean_statistics()}
         if self.statistics.size and (rows := self._communicator.gather(self.statistics)) is not None:
             arrays["replicas/statistics"] = rows
@@ -163,11 +165,17 @@ class TrainState:
         kind = "statistics" if name == "statistics" else "parameters"
         if not self.is_allocated:
             return Packing(self.waiting.shapes[kind]).as_stored(self.waiting.arrays[name]) if self.waiting else {}
-        if self.resident is not None and kind == "parameters":
+        self._download()
+        if name not in self._viewed:
+            slots = zip(self._optimizer.state_names, self.strategy.slots, strict=True)
+            flat = {"parameters": self.strategy.parameters, "statistics": self.statistics}
+            self._viewed[name] = self.packings[kind].as_stored((flat | {f"slots/{k}": x for k, x in slots})[name])
+        return self._viewed[name]
+
+    def _download(self) -> None:
+        if self.resident is not None and self._downloaded_at != self.step:
             self.resident.download()
-        slots = {f"slots/{slot}": x for slot, x in zip(self._optimizer.state_names, self.strategy.slots, strict=True)}
-        flat = {"parameters": self.strategy.parameters, "statistics": self.statistics, **slots}
-        return self.packings[kind].as_stored(flat[name])
+            self._downloaded_at = self.step
 
     def _shapes(self) -> dict[str, dict[str, list[int]]]:
         return {kind: packing.shapes for kind, packing in self.packings.items()}
@@ -181,6 +189,7 @@ class TrainState:
             self._communicator.scatter(rows, self.statistics)
         if self._device is not None:
             self.resident = ResidentParameters(self.strategy, self._optimizer, self._device)
+            self._downloaded_at = self.step
 
     def _mean_statistics(self) -> Array:
         samples = self._samples_seen if self.usual_samples is None else self.usual_samples
@@ -199,7 +208,7 @@ class TrainState:
         self.resident.update(part.gradient, self.updater.rate(step), updates + 1)
 
 
-class _Copies(Mapping[str, Array]):
+class _Arrays(Mapping[str, Array]):
     """The arrays as they are when each is read. Those that change hide the stored ones."""
 
     def __init__(self, stored: Mapping[str, Array], changing: Callable[[], Mapping[str, Array]]) -> None:

@@ -9,7 +9,7 @@ import sys
 import time
 from array import array
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import islice, takewhile
 from pathlib import Path
 
@@ -20,7 +20,10 @@ from devplace.training.reports import Progress
 from devplace.training.run import Callback, Run
 
 _STEP = re.compile(rb'\{"step": (\d{1,18})')
+_LINE = b'{"step": %d, "epoch": %d, "loss": %.9g, "lr": %.9g, "seconds": %.6f%b}\n'
 _REPORT_SECONDS = 0.2
+
+_Record = tuple[int, int, float, float, float, Mapping[str, float]]
 
 
 class Journal(Callback):
@@ -32,12 +35,7 @@ class Journal(Callback):
         self._paced_from = run.step, 0, time.perf_counter()
 
     def record(self, run: Run) -> None:
-        # json.dumps would take a tenth of a small net's step.
-        line = f'{{"step": {run.step}, "epoch": {run.epoch}, "loss": {run.loss:.9g}, "lr": {run.lr:.9g}'
-        line += f', "seconds": {run.state.seconds:.6f}'
-        for name, value in run.measures.items():
-            line += f", {json.dumps(name)}: {json.dumps(value if math.isfinite(value) else None)}"
-        self._log.add(run.step, line + "}\n")
+        self._log.add((run.step, run.epoch, run.loss, run.lr, run.state.seconds, run.measures))
 
     def on_step(self, run: Run) -> None:
         self.record(run)
@@ -61,8 +59,8 @@ class MetricsLog:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._lines: list[str] = []
-        self._last_step, self._last_line = 0, ""
+        self._records: list[_Record] = []
+        self._last_step = self._last_length = 0
         with writing_to(self._path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -76,18 +74,20 @@ class MetricsLog:
             kept = takewhile(lambda line: line.endswith(b"\n") and _step_of(line) <= steps, islice(file, steps))
             self._file.truncate(sum(map(len, kept)))
 
-    def add(self, step: int, line: str) -> None:
-        """A second line for a step takes the place of the first."""
-        if step == self._last_step:
+    def add(self, record: _Record) -> None:
+        """A second record of a step takes the place of the first."""
+        if record[0] == self._last_step:
             self.flush()
             with writing_to(self._path):
-                self._file.truncate(self._file.seek(0, os.SEEK_END) - len(self._last_line))
-        self._last_step, self._last_line = step, line
-        self._lines.append(line)
+                self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_length)
+        self._last_step = record[0]
+        self._records.append(record)
 
     def flush(self) -> None:
-        content = "".join(self._lines).encode()
-        self._lines.clear()
+        # json.dumps would take a tenth of a small net's step.
+        lines = [_LINE % (*record[:5], _more(record[5]) if record[5] else b"") for record in self._records]
+        content, self._last_length = b"".join(lines), len(lines[-1]) if lines else self._last_length
+        self._records.clear()
         with writing_to(self._path):
             end = self._file.seek(0, os.SEEK_END)
             try:
@@ -120,6 +120,10 @@ def read_series(path: Path) -> dict[str, Series]:
                         series[name][0].append(step)
                         series[name][1].append(value)
     return dict(series)
+
+
+def _more(measures: Mapping[str, float]) -> bytes:
+    return b", " + json.dumps({name: x if math.isfinite(x) else None for name, x in measures.items()})[1:-1].encode()
 
 
 def _step_of(line: bytes) -> int:

@@ -23,7 +23,7 @@ from devplace.training.probe import Probe
 from devplace.training.settings import Settings
 
 MEANS, COUNTS, ACCURACY = "training/means", "training/counts", "training/accuracy"
-"""The loss is the sum of the means. The accuracy is how many predictions are right, and how many count."""
+"""The loss is the sum of the means, a scalar if there is one. The accuracy is how many predictions are right, and how many count."""
 
 _LOSS_OPERATORS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _READ_BY = {"output_kind": (CROSS_ENTROPY, BCE)}
@@ -91,7 +91,10 @@ def build_objective(
         means = means_of(g.op("Sum", *scaled) if len(scaled) > 1 else scaled[0], weights, sizes_vary=columns.sizes_vary)
         samples = g.wrap(g.model.graph.inputs[0]).dim(0)
         counts = [samples if mean.over is None else mean.over for mean in means]
-        g.output(MEANS, _vector(g, [mean.value for mean in means]))
+        g.output(
+            MEANS,
+            _vector(g, [mean.value for mean in means]) if len(means) > 1 else g.scalar(means[0].value, np.float32),
+        )
         g.output(COUNTS, _vector(g, counts))
         if len(tape.accuracies) == 1:
             g.output(ACCURACY, _vector(g, tape.accuracies[0]()))

@@ -16,6 +16,8 @@ def schedule(settings: Settings, total_steps: int | None) -> Callable[[int], flo
     """The part of the peak rate, as a function of the number of steps done."""
     if total_steps is None and depends_on_length(settings):
         raise UsageError(f"`schedule={settings.schedule!r}` must know how long the run is. Give `steps=`.")
+    if settings.schedule == "constant" and not settings.warmup_steps:
+        return lambda done: 1.0
     warmup, total = settings.warmup_steps, total_steps or 0
     # With no steps given, the rate falls after a half and after three quarters of the run.
     milestones = sorted(settings.decay_at) or [math.ceil(total / 2), math.ceil(total * 3 / 4)]
