@@ -84,8 +84,15 @@ class Adoption:
             self._meanings = meanings
         if (condition := self._wrapped(node.inputs)[0].constant) is not None:
             branches = [branches[bool(condition.item())]] * 2
-        pairs = zip(*(self._wrapped(graph.outputs) for graph in branches), strict=True)
-        self._declare_all(node, [common_spec(exact_spec(a), exact_spec(b)) for a, b in pairs])
+        pairs = list(zip(*(self._wrapped(graph.outputs) for graph in branches), strict=True))
+        specs = [common_spec(exact_spec(a), exact_spec(b)) for a, b in pairs]
+        declared = [output.shape for output in node.outputs]
+        self._declare_all(node, specs)
+        for output, spec, shape, both in zip(node.outputs, specs, declared, pairs, strict=True):
+            # A file must declare a rank for its outputs, even where each branch gives another.
+            if spec.shape is None and all(value.known_shape is not None for value in both):
+                self._g.declare(output, spec)
+                output.shape = shape
 
     def _loop(self, node: ir.Node) -> None:
         [body] = subgraphs(node)

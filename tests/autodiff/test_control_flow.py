@@ -28,6 +28,9 @@ GRAPHS = {
         more = Greater (n, one)
         a = If (more) <then_branch = t () => (p) { p = MatMul (h, w) }, else_branch = e () => (r) { r = Sin (w) }>
         y = Mul (a, a)""",
+    "branches whose results differ in rank": """
+        more = Greater (n, one)
+        y = If (more) <then_branch = t () => (p) { p = MatMul (x, w) }, else_branch = e () => (r) { r = Sin (h) }>""",
     "a recurrence over the first rows, with a weight used twice": """
         last, all = Loop (n, "", h) <body = b (int64 i, bool go, s) => (on, s2, out) {
             on = Identity (go)  row = Gather (x, i)  m = MatMul (s, w)  a = Gemm <transB = 1, alpha = 0.5> (m, w, row)

@@ -12,7 +12,7 @@ import pytest
 
 import devplace
 from devplace.autodiff import GRADIENT_RULES, vjp
-from tests.support.gradients import finite_difference, in_onnx_runtime
+from tests.support.gradients import assert_slopes, finite_difference, in_onnx_runtime
 from tests.support.recorded_cases import arrays_of, model_of, read_cases
 
 HERE = Path(__file__).parent
@@ -91,3 +91,16 @@ def test_whatever_a_core_operator_exports_has_a_rule_or_is_declared_to_have_none
             onnx.checker.check_model(backward, full_check=True)
             results = in_onnx_runtime(backward)({**feeds, f"{output}_grad": np.ones_like(y)})
             assert [results[f"{name}_grad"].shape for name in wrt] == [feeds[name].shape for name in wrt]
+
+
+@pytest.mark.parametrize("op_type", ["RecurrentNetwork", "If", "While", "RoIPool"])
+def test_nets_with_steps_and_branches(op_type, recorded):
+    checked = 0
+    for case in recorded[op_type][:6]:
+        feeds = arrays_of(case["inputs"])
+        inputs = {name: (array.dtype, [None] * array.ndim) for name, array in feeds.items()}
+        proto = devplace.to_onnx(model_of(case), inputs, list(case["outputs"]))
+        wrt = [value.name for value in proto.graph.input if feeds[value.name].dtype == np.float32]
+        assert_slopes(proto, feeds, wrt[:1] if op_type == "RoIPool" else wrt, step=1e-3, tolerance=2e-2)
+        checked += len(wrt)
+    assert checked

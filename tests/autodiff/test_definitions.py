@@ -11,6 +11,7 @@ from tests.support.gradients import assert_slopes, model_of, typed
 
 MS = "com.microsoft."
 LENGTHS = np.int32([4, 0, 2])
+BOXES = np.float32([[1, 1, 1, 9, 7], [0, -5, -3, 4, 3], [1, 7, 5, 19, 13], [0, 2, 2, 2.4, 2.3], [0, 30, 30, 40, 40]])
 PADDING = np.int32([[1, 1, 1], [1, 1, 0]])
 ANGLES = np.linspace(0, 5, 8 * 2, dtype=np.float32).reshape(8, 2)
 TABLES = (np.cos(ANGLES), np.sin(ANGLES))
@@ -67,6 +68,7 @@ CASES = [
     ),
     case("STFT", (2, 11, 1), np.int64(3), (4,)),
     case("Celu", (2, 3), alpha=2.0),  # It has a rule, but takes no float64.
+    case("MaxRoiPool", (2, 2, 5, 6), BOXES, pooled_shape=[2, 3], spatial_scale=0.5),  # The same.
     case("Shrink", (2, 3), bias=0.25),
     case("MeanVarianceNormalization", (3, 2, 2, 2)),
     case("SimplifiedLayerNormalization", (2, 3, 4), (4,), epsilon=0.125),

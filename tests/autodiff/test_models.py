@@ -150,9 +150,9 @@ def branch_that_draws():
     ("nodes", "opset", "message"),
     [
         (
-            [node("MaxRoiPool", "x x", "y", {metadata.SOURCE_TYPE: "Fancy", metadata.SOURCE_OUTPUT: "blob"})],
+            [node("OptionalGetElement", "x", "y", {metadata.SOURCE_TYPE: "Fancy", metadata.SOURCE_OUTPUT: "blob"})],
             21,
-            "no gradient rule for ONNX's MaxRoiPool, from the Fancy operator 'blob'.*StopGradient",
+            "no gradient rule for ONNX's OptionalGetElement, from the Fancy operator 'blob'.*StopGradient",
         ),
         ([branch_that_draws()], 21, "the If node 'choice': the RandomNormalLike node .* would draw other numbers"),
         ([node("ReduceMean", "x", "y", axes=[1])], 21, "ReduceMean node 'y': it has no attribute 'axes'"),

@@ -1,12 +1,14 @@
 """Resampling. These operators are linear along each axis, so resampling an identity matrix shows their weights."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from devplace.autodiff.rules.common import rule
+from devplace.autodiff.rules.common import masked, rule
+from devplace.autodiff.rules.indexing import undo_gather
 from devplace.errors import GraphError
-from devplace.graph import Value
+from devplace.graph import Value, loop
 from devplace.graph.derivatives import Gradients, Step
 
 
@@ -93,6 +95,45 @@ def roi_align(
     in_image = g.range(batch).with_rank(4).equal(images.unsqueeze(1)).cast(x.dtype)
     by_row = (in_image * weights(2, [1, 3], output_height).transpose(1, 0, 2)).reshape([batch * height, rows])
     return [(by_row @ by_column).reshape([batch, height, channels, width]).transpose(0, 2, 1, 3)]
+
+
+@rule("MaxRoiPool")
+def max_roi_pool(
+    step: Step, x: Value, boxes: Value, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Gradients:
+    """The first of the largest pixels in each bin gets its gradient, as in Caffe2. The boxes get none."""
+    g, scaled = step.g, boxes.slice(1, 1) * spatial_scale
+    corners = g.op("Sign", scaled) * g.op("Floor", g.op("Abs", scaled) + 0.5)
+
+    def bins(axis: int, count: int) -> list[Value]:
+        """The first pixel of each bin of each box, and the one behind the last."""
+        first, last = (corners.gather([at], 1) for at in (3 - axis, 5 - axis))
+        edges = g.op("Max", last - first + 1, 1) / count * np.arange(count + 1, dtype=x.dtype)
+        ends = (g.op("Floor", edges.slice(1, 0, -1)), g.op("Ceil", edges.slice(1, 1)))
+        return [g.op("Clip", (end + first).cast(np.int64), 0, g.scalar(x.dim(axis))) for end in ends]
+
+    rows, columns, images = bins(2, pooled_shape[0]), bins(3, pooled_shape[1]), boxes.gather(0, 1).cast(np.int64)
+
+    def largest(index: Value, states: list[Value]) -> tuple[None, list[Value], list[Value]]:
+        part, firsts, masks = x.slice(0, images.gather(index), images.gather(index) + 1), [], []
+        for axis, bounds in ((2, rows), (3, columns)):
+            starts, stops = (bound.gather(index).unsqueeze(1) for bound in bounds)
+            first = g.op("Min", starts.reduce("Min"), g.scalar(x.dim(axis)) - 1)
+            pixels = g.op("Range", first, g.op("Max", stops.reduce("Max"), first + 1), 1)
+            part = part.gather(pixels, axis)
+            firsts.append(first)
+            masks.append((pixels >= starts) & (pixels < stops))
+        by_column = g.where(masks[1], part.squeeze(0).unsqueeze(2), -np.inf)
+        by_row = g.where(masks[0].unsqueeze(2), by_column.reduce("Max", [3]).unsqueeze(1), -np.inf)
+        row = g.op("ArgMax", by_row, axis=2, keepdims=0)
+        column = g.op("GatherElements", g.op("ArgMax", by_column, axis=3, keepdims=0), row, axis=1)
+        return None, [], [(row + firsts[0]) * x.dim(3) + column + firsts[1]]
+
+    places = loop(g, largest, [], count=boxes.dim(0))[0].ravel()
+    planes = (images.with_rank(4) * x.dim(1) + g.range(x.dim(1)).with_rank(3)) * x.size(2)
+    is_filled = (rows[0] < rows[1]).unsqueeze(1, 3) & (columns[0] < columns[1]).unsqueeze(1, 2)
+    places = places + planes.expand(step.dy.dims).ravel()
+    return [undo_gather(masked(step.dy, is_filled).ravel(), places, 0, x.size()).reshape_like(x)]
 
 
 def _identity(x: Value, axis: int) -> Value:
