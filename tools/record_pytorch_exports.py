@@ -101,7 +101,6 @@ def new():
     model = nn.Sequential(nn.Embedding(WORDS, WIDTH), nn.LayerNorm(WIDTH), nn.Tanh(), nn.LayerNorm(WIDTH))
     model.extend([nn.Tanh(), nn.LayerNorm(WIDTH, elementwise_affine=False), nn.Flatten(), nn.Linear(40, WORDS)])
     nn.init.zeros_(model[-1].bias)
-    model[-1].bias.requires_grad = False
     return model
 
 

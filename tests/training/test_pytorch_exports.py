@@ -37,10 +37,18 @@ def test_it_trains_as_in_pytorch_with_no_warning(name, tmp_path):
         assert_like_pytorch(tmp_path, fit(name, tmp_path))
 
 
-def test_a_new_model_gets_its_merged_weights_back_and_its_dropped_ones_are_named(tmp_path):
-    with pytest.warns(DevplaceWarning, match="merged weights"), pytest.warns(DevplaceWarning, match="lacks.*'7.bias'"):
+def test_a_new_model_gets_its_merged_weights_back_and_its_bias_of_zeros(tmp_path):
+    with pytest.warns(DevplaceWarning, match="merged weights"):
         assert_like_pytorch(tmp_path, fit("new", tmp_path))
-    assert {"1.weight", "1.bias", "3.weight", "3.bias"} < initializers(tmp_path).keys()
+    assert {"1.weight", "1.bias", "3.weight", "3.bias", "7.bias"} < initializers(tmp_path).keys()
+
+
+def test_a_parameter_that_the_file_lacks_is_named():
+    model = onnx.load(EXPORTS / "scaled.onnx")
+    signature = next(entry for entry in model.graph.metadata_props if entry.key.endswith("graph_signature"))
+    signature.value += "\np_head_gain: PARAMETER target='head.gain'"
+    with pytest.warns(DevplaceWarning, match="lacks the parameters 'head.gain'"):
+        roles_of(model)
 
 
 def test_what_cannot_be_undone_is_named(tmp_path):

@@ -19,7 +19,7 @@ import numpy as np
 ROOT = Path(__file__).resolve().parents[2]
 DEVPLACE = ROOT / ".venv" / "bin" / "devplace"
 BLOCK = re.compile(r'^```(\w+)(?: title="([^"]+)")?\n(.*?)^```$', re.MULTILINE | re.DOTALL)
-BATCH, EPOCHS, TOLERANCE = 16, 2, 1e-3
+BATCH, EPOCHS, TOLERANCE = 16, 2, 2e-5
 
 
 def classifier(torch, transformers):

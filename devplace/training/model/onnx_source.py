@@ -12,7 +12,7 @@ from devplace.data.preprocessing import read_preprocessing
 from devplace.data.samples import Samples
 from devplace.devices import Generator
 from devplace.errors import UsageError
-from devplace.files import ONNX_MODEL
+from devplace.files import ONNX_MODEL, release_pages
 from devplace.graph import Builder
 from devplace.graph.files import external_files, load_onnx, save_onnx, to_proto, without_weights
 from devplace.graph.opsets import to_current_opset
@@ -25,6 +25,7 @@ from devplace.training.model.stored import Adapter, StoredModel
 from devplace.training.model.trainable import Trainable
 from devplace.training.model.verifying import cut, require_outputs, run
 from devplace.training.passes.batch import BATCH, declared_batch, free_batch
+from devplace.training.passes.shapes import large_weights
 from devplace.training.passes.unfolding import with_derived
 from devplace.training.settings import Settings
 
@@ -98,6 +99,8 @@ class OnnxSource:
 
     def verify(self, folder: Path, batch: Mapping[str, Array], outputs: Mapping[str, Array]) -> None:
         path = folder / self.written[0]
+        for array in large_weights(self.weights.model).values():  # The saved model's take their place in memory.
+            release_pages(array)
         model = with_adapters(self.weights, path) if path.name == ADAPTERS else load_onnx(path)
         outputs = {name: np.asarray(array) for name, array in outputs.items() if name in self.blobs}
         model = cut(model, outputs)

@@ -167,7 +167,7 @@ def _what_the_exporter_changed(
     if lost:
         yield (
             f"the file lacks the parameters {listed(lost)}, which therefore do not train. PyTorch's exporter drops a "
-            f"bias of zeros and a factor of one. {_KEEP_THEM}"
+            f"parameter that adds zero or multiplies by one. {_KEEP_THEM}"
         )
 
 

@@ -16,7 +16,7 @@ from devplace.training.model.weights import classify
 from devplace.training.passes import pytorch
 from devplace.training.passes.adapters import graft, is_only_linear, linear_layers
 from devplace.training.passes.inference_mode import set_inference_mode
-from devplace.training.passes.untying import untie
+from devplace.training.passes.untying import restore_biases, untie
 from devplace.training.passes.widening import half_types
 
 _SMALL_BYTES = 1024
@@ -44,6 +44,7 @@ class StoredModel(Mapping[str, Array]):
         elif model.producer_name == "pytorch":
             judge = functools.partial(classify, records=pytorch.Records(model.graph), is_from_pytorch=True)
             self.untied = untie(model, lambda value: is_float(value) and judge(value).kind == "weight")
+            restore_biases(model)
         self._tensors = tensors_of(model)
         for value in self._tensors.values():
             # Only the main graph's large tensors are saved beside it, and ONNX Runtime needs shapes inside it.

@@ -12,6 +12,7 @@ from devplace.graph.opsets import to_current_opset
 from devplace.graph.rows import draws_random_numbers
 from devplace.runtime.ort import Program
 from devplace.tensors import Array
+from devplace.training.passes.shapes import as_inputs, large_weights
 from devplace.training.passes.widening import half_types, widen
 
 # Of the error's norm, relative to the output's. Rounding the weights to the model's own type makes most of it.
@@ -33,9 +34,14 @@ def cut(model: ir.Model, outputs: Iterable[str]) -> ir.Model:
 
 
 def run(model: ir.Model, batch: Mapping[str, Array]) -> dict[str, Array]:
-    """On the CPU, with the inputs that it takes, in the types that it takes."""
-    program = Program.of(model, threads=1)
-    return program.run({name: np.asarray(batch[name], spec.dtype) for name, spec in program.inputs.items()})
+    """On the CPU, with the inputs that it takes, in the types that it takes. `model` is consumed."""
+    for value in [value for value in model.graph.inputs if value.is_initializer()]:
+        model.graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, 4)
+    weights = large_weights(model)  # A session would make copies of these.
+    as_inputs(model, weights)
+    program, given = Program.of(model, threads=1, spin=False, pooled=True), {**batch, **weights}
+    return program.run({name: np.require(given[name], spec.dtype, "CA") for name, spec in program.inputs.items()})
 
 
 def require_outputs(what: object, model: ir.Model, batch: Mapping[str, Array], expected: Mapping[str, Array]) -> None:

@@ -1,7 +1,8 @@
-"""Undoing what PyTorch's exporters do to weights that happen to be equal, as many of a new model's are."""
+"""Undoing what PyTorch's exporters do to weights that happen to be equal or zero, as many of a new model's are."""
 
 from collections.abc import Callable, Hashable
 
+import numpy as np
 import onnx_ir as ir
 
 from devplace.graph.splicing import Splicer
@@ -42,6 +43,23 @@ def untie(model: ir.Model, is_weight: Callable[[ir.Value], bool]) -> list[str]:
             copy.metadata_props[pytorch.FOLDED_FROM] = repr([lost, *steps])
         parted.append(value.name or "")
     return list(dict.fromkeys(parted))
+
+
+def restore_biases(model: ir.Model) -> None:
+    """The default exporter drops the bias of a Gemm or a convolution if it is all zeros, as a new head's is."""
+    missing, splicer = pytorch.Records(model.graph).missing(), Splicer(model)
+    biases: dict[str, ir.Value] = {}
+    for node in model.graph.all_nodes() if missing else ():
+        if node.op_type not in ("Gemm", "Conv", "ConvTranspose") or any(node.inputs[2:]):
+            continue
+        module, result = pytorch.module_of(node) or "", node.outputs[0]
+        name = f"{module}.bias".lstrip(".")
+        size = result.shape[1] if result.shape else None
+        if name in missing.get(module, ()) and result.dtype and isinstance(size, int):
+            if name not in biases:
+                biases[name] = splicer.initializer(name, np.zeros(size, result.dtype.numpy()))
+            node.resize_inputs(3)
+            node.replace_input_with(2, biases[name])
 
 
 def _part_aliases(graph: ir.Graph, is_weight: Callable[[ir.Value], bool]) -> None:
