@@ -1,6 +1,7 @@
 """Converting one model to a file."""
 
 import os
+import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,14 +15,15 @@ from devplace.converting.sources import Subject
 from devplace.converting.verifying import Arrays, Verified
 from devplace.devices import Device
 from devplace.editing.models import open_model
-from devplace.errors import UsageError
+from devplace.errors import DevplaceWarning, UsageError
 from devplace.export.exporter import check_options
+from devplace.export.signature import make_plan
 from devplace.files import PathLike, find_onnx_file
 from devplace.graph import metadata
 from devplace.graph.files import external_files
 from devplace.lowering.targets import DEFAULT_RUNTIME
 from devplace.net import Model
-from devplace.tensors import GivenInputs, TensorSpec
+from devplace.tensors import GivenInputs, InputSpecs, TensorSpec
 
 
 @dataclass(frozen=True)
@@ -114,15 +116,17 @@ def convert(
     read = opened.files if isinstance(opened, Model) else (onnx_file, *external_files(opened))
     _refuse_overwriting(out, [*read, *rule_files, data, expected])
     subject = Subject(opened, opset, runtime, device, kept_off, int8, rule_files)
-    exported = subject.export(as_input_specs(inputs), as_names("outputs", outputs))
-    verified = None
-    if verify or any(given is not None for given in (data, expected, caffe2)):
-        if data is None and isinstance(opened, Model) and isinstance(model, str | os.PathLike):
-            data, recorded = recordings(Path(model))
-            expected = recorded if expected is None else expected
-        if data is None and expected is not None:
-            raise UsageError("`expected=` needs the inputs from which it was recorded. Pass them with `data=`.")
-        verified = verifying.verify(subject, exported, data, expected, caffe2, rtol, atol)
+    verify = verify or any(given is not None for given in (data, expected, caffe2))
+    if verify and data is None and isinstance(opened, Model) and isinstance(model, str | os.PathLike):
+        data, recorded = recordings(Path(model))
+        expected = recorded if expected is None else expected
+    if data is None and expected is not None:
+        raise UsageError("`expected=` needs the inputs from which it was recorded. Pass them with `data=`.")
+    specs, wanted = as_input_specs(inputs), as_names("outputs", outputs)
+    if data is not None and isinstance(opened, Model):
+        specs = {**_told_by_data(opened, specs, wanted, data), **specs}
+    exported = subject.export(specs, wanted)
+    verified = verifying.verify(subject, exported, data, expected, caffe2, rtol, atol) if verify else None
     exported.save(out)
     result, nodes = exported.model, list(exported.model.graph.all_nodes())
     devices = Counter(node.metadata_props[metadata.DEVICE] for node in nodes if metadata.DEVICE in node.metadata_props)
@@ -134,6 +138,14 @@ def recordings(net: Path) -> tuple[Path | None, Path | None]:
     """The inputs that lie beside a net, and the blobs that were recorded for them."""
     data, expected = ((net if net.is_dir() else net.parent) / name for name in ("inputs.npz", "expected.npz"))
     return (data, expected if expected.is_file() else None) if data.is_file() else (None, None)
+
+
+def _told_by_data(model: Model, inputs: InputSpecs, outputs: Sequence[str], data: Arrays) -> InputSpecs:
+    """The type and the rank of each input that the net does not describe."""
+    with warnings.catch_warnings(action="ignore", category=DevplaceWarning):
+        unknown = make_plan(model, inputs, outputs).unknown_inputs
+    arrays = verifying.as_arrays(data) if unknown else {}
+    return {name: (arrays[name].dtype, (None,) * arrays[name].ndim) for name in unknown if name in arrays}
 
 
 def _refuse_overwriting(out: Path, read: Iterable[object]) -> None:

@@ -55,13 +55,13 @@ def verify(
     rtol: float,
     atol: float,
 ) -> Verified:
-    feeds = _feeds(exported, made_up_inputs(subject, exported) if data is None else _arrays(data))
+    feeds = _feeds(exported, made_up_inputs(subject, exported) if data is None else as_arrays(data))
     check = _Verification(subject, exported, feeds, rtol, atol)
     results, reference = [], None
     if caffe2 is not None:
         results, reference = check.against_caffe2(caffe2), "real Caffe2"
     elif expected is not None:
-        results, reference = check.against(_arrays(expected)), _called(expected, "the expected arrays")
+        results, reference = check.against(as_arrays(expected)), _called(expected, "the expected arrays")
     elif subject.is_lowered:
         plain = subject.plain().export_again(exported.inputs, exported.output_blobs)
         wanted = Program.of(plain.model).run(feeds).values()
@@ -189,7 +189,7 @@ def _feeds(exported: Export, arrays: Mapping[str, Array]) -> dict[str, Array]:
     return {name: conform(name, arrays[name], spec) for name, spec in exported.inputs.items()}
 
 
-def _arrays(given: Arrays) -> Mapping[str, Array]:
+def as_arrays(given: Arrays) -> Mapping[str, Array]:
     return {name: np.asarray(x) for name, x in given.items()} if isinstance(given, Mapping) else read_arrays(given)
 
 

@@ -22,8 +22,6 @@ from devplace.graph import Builder, files
 from devplace.graph.builder import OPSET
 from devplace.graph.peepholes import sink_transposes
 from devplace.graph.pins import pin_nodes
-from devplace.lowering.pipeline import choose, lower
-from devplace.lowering.targets import DEFAULT_RUNTIME
 from devplace.net import Model
 from devplace.net.model import require_model
 from devplace.net.versions import Version
@@ -32,6 +30,7 @@ from devplace.tensors import GivenInputs, TensorSpec
 
 INT8_MODES = ("exact", "qdq")
 
+_ONNX_RUNTIME = "onnxruntime"
 _CAFFE2_DEVICES = ("cpu", "cuda", "hip", "ideep")
 
 
@@ -83,7 +82,7 @@ def to_onnx(
     rules: Iterable[PathLike] = (),
     training: bool = False,
     opset: int | None = None,
-    runtime: str = DEFAULT_RUNTIME,
+    runtime: str = _ONNX_RUNTIME,
     device: str | Device | None = None,
     fallback: Iterable[str] = (),
 ) -> onnx.ModelProto:
@@ -125,7 +124,7 @@ def export(
     rules: Iterable[PathLike] = (),
     training: bool = False,
     opset: int | None = None,
-    runtime: str = DEFAULT_RUNTIME,
+    runtime: str = _ONNX_RUNTIME,
     device: str | Device | None = None,
     fallback: Iterable[str] = (),
 ) -> Export:
@@ -154,7 +153,7 @@ def export(
     require_model(model)
     fallback = as_names("fallback", fallback)
     check_options(opset, runtime, device, fallback, int8)
-    if training and (opset not in (None, OPSET) or runtime != DEFAULT_RUNTIME):
+    if training and (opset not in (None, OPSET) or runtime != _ONNX_RUNTIME):
         raise UsageError("lowering folds the weights that `training=True` keeps. Leave `opset=` and `runtime=` out.")
     is_caffe2_device = device is not None and Device.parse(device).kind in _CAFFE2_DEVICES
     if device is not None and is_caffe2_device and not (plan := make_plan(model, inputs, outputs)).problems:
@@ -162,7 +161,10 @@ def export(
         undeclared = replace(model, net=replace(model.net, external_outputs=()))
         model = place(undeclared, device, fallback, inputs=plan.inputs, outputs=outputs)
     exported = _convert(model, inputs, outputs, Options(int8, training), rules)
-    exported = replace(exported, model=lower(exported.model, opset, runtime))
+    if opset is not None or runtime != _ONNX_RUNTIME:
+        from devplace.lowering import lower  # Training and running are spared its import.
+
+        exported = replace(exported, model=lower(exported.model, opset, runtime))
     if device is not None and not is_caffe2_device:
         pin_nodes(exported.model, device, fallback)
     return exported
@@ -172,12 +174,15 @@ def check_options(
     opset: int | None, runtime: str, device: str | Device | None, fallback: Sequence[str], int8: str
 ) -> None:
     """Refuse a wrong call before any file is read."""
-    choose(opset, runtime)
+    if opset is not None or runtime != _ONNX_RUNTIME:
+        from devplace.lowering.pipeline import choose
+
+        choose(opset, runtime)
     if int8 not in INT8_MODES:
         raise UsageError(f"there is no int8 mode {int8!r}. Choose one of: {', '.join(INT8_MODES)}.")
     if fallback and device is None:
         raise UsageError("`fallback=` keeps operators off a device, so it needs `device=`.")
-    if device is not None and Device.parse(device).kind != "cpu" and runtime != DEFAULT_RUNTIME:
+    if device is not None and Device.parse(device).kind != "cpu" and runtime != _ONNX_RUNTIME:
         raise UsageError("only ONNX Runtime obeys the plan that `device=` makes. Leave it out, or `runtime=`.")
 
 

@@ -138,8 +138,10 @@ def reshape_to_nothing(site: Site, x: Value, target: Value) -> Lowered:
     g = site.g
     if not site.attributes.get("allowzero"):
         return None
+    if target.constant is not None and target.constant.all():
+        return site.again(allowzero=None)
     is_empty = g.op("Size", x).equal(0)
-    return branch(is_empty, lambda: [g.full(target, 0, x.dtype)], lambda: site.again(allowzero=None))
+    return branch(is_empty, lambda: [g.full(g.op("Max", target, 0), 0, x.dtype)], lambda: site.again(allowzero=None))
 
 
 @BEFORE[14].add("HardSwish")

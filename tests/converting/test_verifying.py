@@ -64,9 +64,9 @@ def test_with_no_other_reference_a_lowered_model_is_compared_with_the_plain_one(
         devplace.convert(CHAIN, tmp_path / "m.onnx", inputs={"x": (3,)}, runtime="careless", verify=True)
 
 
-def test_arrays_in_memory_verify(tmp_path):
+def test_arrays_in_memory_verify_and_tell_the_rank(tmp_path):
     x = np.float32([-1, 1])
-    options = {"inputs": {"x": (2,)}, "data": {"x": x}, "expected": {"h": np.exp([0, 1])}}
+    options = {"data": {"x": x}, "expected": {"h": np.exp([0, 1])}}
     assert devplace.convert(CHAIN, tmp_path / "m.onnx", **options).verified.largest_errors["h"] < 1e-6
 
 

@@ -70,6 +70,7 @@ def test_an_opset_that_cannot_be_written_is_a_wrong_call(opset):
     "body",
     [
         "y = HardSwish(x)",
+        "t = Constant<value_ints = [-1, 4, 3]>() y = Reshape<allowzero = 1>(x, t)",
         "y = Trilu<upper = 0>(x)",
         "y = GroupNormalization<num_groups = 2>(x, w, w)",
         "i = Cast<to = 6>(x) n = BitwiseNot(i) r = Relu(n) y = CastLike(r, x)",

@@ -3,13 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
+import onnx
+import onnx_ir as ir
 import pytest
+from onnx.numpy_helper import from_array
 
 import devplace
 from devplace import DevplaceWarning, Net, Op, to_onnx
 from devplace.errors import ConversionError, PluginError
-from devplace.export import export
-from devplace.lowering import RUNTIMES, Forms, NoFormError, Runtime
+from devplace.export import Export, export
+from devplace.lowering import RUNTIMES, Forms, NoFormError, Runtime, lower
 from tests.support.other_runtimes import run_on
 from tests.support.recorded_cases import arrays_of, model_of, read_cases
 from tests.support.small_models import SAMPLE_NETS
@@ -60,6 +63,22 @@ def test_a_detector_that_finds_nothing(runtime):
     ops = tuple(op.with_args(score_thresh=2.0) if op.type == "BoxWithNMSLimit" else op for op in model.net.ops)
     exported = export(replace(model, net=replace(model.net, ops=ops)), fixed(feeds), runtime=runtime)
     assert {len(result) for result in run_on(runtime, exported, feeds)} == {0}
+
+
+@pytest.mark.parametrize("runtime", OPERATORS)
+@pytest.mark.parametrize(("cell", "gates", "results"), [("LSTM", 4, "y, h, c"), ("GRU", 3, "y, h")])
+def test_a_bidirectional_onnx_cell_keeps_its_lengths(cell, gates, results, runtime):
+    declared = "float[T, 2, N, 4] y, float[2, N, 4] h" + ", float[2, N, 4] c" * (cell == "LSTM")
+    proto = onnx.parser.parse_model(
+        f'<ir_version: 8, opset_import: ["" : 17]> g (float[T, N, 3] x, int32[N] n) => ({declared}) '
+        f'{{{results} = {cell}<hidden_size = 4, direction = "bidirectional">(x, w, r, , n)}}'
+    )
+    random = np.random.default_rng(0)
+    for name, width in (("w", 3), ("r", 4)):
+        proto.graph.initializer.append(from_array(random.standard_normal((2, gates * 4, width), np.float32), name))
+    feeds = {"x": random.standard_normal((5, 3, 3), np.float32), "n": np.int32([5, 1, 3])}
+    lowered = Export(lower(ir.from_proto(proto), runtime=runtime), feeds, {}, [])
+    assert_agrees(run_on(runtime, lowered, feeds), run_stock(proto, feeds).values())
 
 
 def test_large_integers_divide_exactly_on_openvino():

@@ -108,6 +108,14 @@ def gather_from_a_corner(site: Site, x: Value, indices: Value) -> Lowered:
     return None if part is x else site.again(part, indices)
 
 
+def split_by_slices(site: Site, x: Value, sizes: Value | None = None) -> Lowered:
+    """For a Split into parts whose sizes are computed, or of which one is empty."""
+    if sizes is None or (sizes.constant is not None and sizes.constant.all()):
+        return None
+    ends, axis = site.g.op("CumSum", sizes, 0), x.axis(site.attributes.get("axis", 0))
+    return [x.slice(axis, (ends - sizes).gather([part]), ends.gather([part])) for part in range(len(site.results))]
+
+
 def with_inputs(site: Site, inputs: list[Value | None]) -> list[Value]:
     """The same node on inputs of the same types and shapes, also if it has subgraphs."""
     attributes = [

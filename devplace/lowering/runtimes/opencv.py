@@ -8,15 +8,15 @@ import numpy as np
 from devplace.graph import Value, loop
 from devplace.graph.files import load_onnx
 from devplace.lowering.forms import ANY_OPERATOR, Forms, Lowered, NoFormError, Site
-from devplace.lowering.older_forms import scatter_by_sorting
+from devplace.lowering.older_forms import cast_like, scatter_by_sorting
 from devplace.lowering.rebuilding import Rebuilder
 from devplace.lowering.runtimes import common
+from devplace.lowering.runtimes.recurrence import without_lengths
 from devplace.lowering.targets import Runtime
 from devplace.tensors import Array
 
 FORMS = Forms()
 
-_SATURATING = 1e4
 _REFUSED_ORIGINS = {
     "CTCBeamSearchDecoder": "it mixes up the shapes inside such a Loop",
     "*ToFused*RowwiseQuantized*": "it gives other bytes",
@@ -29,6 +29,9 @@ _REFUSED_SETTINGS = {
 
 FORMS.add("GatherElements")(common.gather_from_a_corner)
 FORMS.add("Resize")(common.images_only)
+FORMS.add("LSTM", "GRU")(without_lengths)
+FORMS.add("CastLike")(cast_like)
+FORMS.add("Split")(common.split_by_slices)
 FORMS.add("Dropout")(common.inference_dropout)
 FORMS.add("Loop")(common.unrolled)
 FORMS.add("Loop")(common.guarded_loop)
@@ -68,23 +71,6 @@ def scatter_into_enough_rows(site: Site, data: Value, indices: Value, updates: V
         return None
     places = g.where(indices < 0, indices + g.scalar(size, indices.dtype), indices)
     return site.again(common.padded(data, axis, count), places, updates)[0].slice(axis, 0, size)
-
-
-@FORMS.add("LSTM")
-def memory_at_each_end(site: Site, x: Value, w: Value, r: Value, *rest: Value | None) -> Lowered:
-    """It passes over the lengths. One more input shuts the gates after an end, so that the memory stays."""
-    g, (biases, lengths, *states) = site.g, (*rest, None, None)
-    if lengths is None:
-        return None
-    if site.attributes.get("direction", "forward") != "forward" or site.attributes.get("layout"):
-        raise NoFormError("it ignores the lengths of an LSTM, which can be made up for only in the forward direction")
-    steps = g.range(x.dim(0), np.int32).with_rank(3)
-    has_ended = steps >= lengths.unsqueeze(1)
-    gates = np.repeat(np.array([-_SATURATING, 0, _SATURATING, 0], x.dtype), site.attributes["hidden_size"])
-    wider = g.concat([x, has_ended.cast(x.dtype)], 2), g.concat([w, gates.reshape(1, -1, 1)], 2)
-    y, *final = site.again(*wider, r, biases, None, *states)
-    last = g.where(steps.equal(lengths.unsqueeze(1) - 1).unsqueeze(1), y, 0).sum([0])
-    return g.where(has_ended.unsqueeze(1), 0, y), last, *final[1:]
 
 
 @FORMS.add("Add", "Sub", "Mul", "Div", "Max", "Min", "Pow")
@@ -155,6 +141,12 @@ def softmax_in_steps(site: Site, x: Value) -> Lowered:
     powers = site.g.op("Exp", shifted)
     total = powers.sum(axes, keepdims=True)
     return powers / total if site.op_type == "Softmax" else shifted - site.g.op("Log", total)
+
+
+@FORMS.add("Concat")
+def without_empty_parts(site: Site, *parts: Value) -> Lowered:
+    kept = [part for part in parts if part.known_shape is None or part.shape[site.attributes["axis"]] != 0]
+    return site.again(*kept) if 0 < len(kept) < len(parts) else None
 
 
 @FORMS.add("Clip")

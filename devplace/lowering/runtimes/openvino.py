@@ -7,9 +7,11 @@ import numpy as np
 
 from devplace.graph import Value, branch
 from devplace.lowering.forms import ANY_OPERATOR, Forms, Lowered, NoFormError, Site
+from devplace.lowering.older_forms import cast_like
 from devplace.lowering.rebuilding import Rebuilder
 from devplace.lowering.runtimes import common
 from devplace.lowering.runtimes.integer_rounding import quantize_by_table, round_by_table, transpose_first
+from devplace.lowering.runtimes.recurrence import without_lengths
 from devplace.lowering.targets import Runtime
 from devplace.tensors import Array
 
@@ -34,6 +36,9 @@ FORMS.add("Transpose")(transpose_first)
 FORMS.add("Div")(quantize_by_table)
 FORMS.add("GatherElements")(common.gather_from_a_corner)
 FORMS.add("GridSample", "Col2Im")(common.images_only)
+FORMS.add("LSTM", "GRU")(without_lengths)
+FORMS.add("CastLike")(cast_like)
+FORMS.add("Split")(common.split_by_slices)
 FORMS.add("Dropout")(common.inference_dropout)
 FORMS.add("Loop")(common.unrolled)
 FORMS.add("Loop")(common.guarded_loop)
@@ -181,12 +186,13 @@ def fixed_kernel(site: Site, x: Value, w: Value, *_: Value) -> None:
         raise NoFormError("it needs the shape of a convolution's weight to be fixed")
 
 
-@FORMS.add("Split")
-def slices(site: Site, x: Value, sizes: Value | None = None) -> Lowered:
-    if sizes is None or sizes.constant is not None:
+@FORMS.add("Flatten")
+def flatten_of_nothing(site: Site, x: Value) -> Lowered:
+    """It takes a size of 0 for the input's size."""
+    axis = site.attributes.get("axis", 1)
+    if common.dynamic_axes(x) in ([], [0]) and axis == 1:
         return None
-    ends, axis = site.g.op("CumSum", sizes, 0), x.axis(site.attributes.get("axis", 0))
-    return [x.slice(axis, (ends - sizes).gather([part]), ends.gather([part])) for part in range(len(site.results))]
+    return site.g.op("Reshape", x, site.g.sizes([x.size(0, axis), x.size(axis)]), allowzero=1)
 
 
 @FORMS.add(ANY_OPERATOR)
