@@ -65,6 +65,12 @@ def command(
     batch_size: Annotated[Whole, _data("--batch-size", "N", "Over all ranks together. Default: 64.")] = None,
     accumulate: Annotated[Whole, _data("--accumulate", "N", "Update once for every N batches.")] = None,
     no_shuffle: Annotated[bool, _data("--no-shuffle", None, "Take the samples in their stored order.")] = False,
+    batch_axes: Annotated[
+        Texts, _data("--batch-axes", "ARRAY=N", "The axis of its samples. Default: inferred. Repeatable.")
+    ] = None,
+    lengths: Annotated[
+        Texts, _data("--lengths", "ARRAY=LENGTHS", "The lengths of ragged values. Default: inferred. Repeatable.")
+    ] = None,
     seed: Annotated[Whole, _data("--seed", "N", "For random fills, shuffling and dropout. Default: 0.")] = None,
     optimizer: Annotated[
         Text, _rate("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad or module:Class.")
@@ -156,6 +162,9 @@ def command(
 
     given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning, "groups": _groups(groups or [])}
     given["strategy_options"] = _pairs("--strategy-option", strategy_options or [])
+    given["lengths"] = _pairs("--lengths", lengths or [])
+    axes = {name: _number("--batch-axes", text) for name, text in _pairs("--batch-axes", batch_axes or []).items()}
+    given["batch_axes"] = {name: int(axis) if axis.is_integer() else axis for name, axis in axes.items()}
     given["class_weights"] = (
         [_number("--class-weights", x) for x in class_weights.split(",")] if class_weights else None
     )

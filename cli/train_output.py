@@ -135,6 +135,8 @@ def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
     facts = {"Loss": "; ".join([plan["loss"], *plan["loss_conclusions"]])}
     if plan["classes"]:
         facts["Classes"] = f"{len(plan['classes'])} folders: {_some(plan['classes'])}"
+    if plan["layouts"]:
+        facts["Samples"] = "; ".join(_layout(name, layout) for name, layout in plan["layouts"].items())
     if plan["augmentation"] != "none":
         origin = plan["augmentation_from"] and f", from {plan['augmentation_from']}; --augment overrules it"
         facts["Augment"] = plan["augmentation"] + origin
@@ -147,6 +149,11 @@ def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
             names = [[weight["name"], *weight["other_names"]][:2][-1] for weight in weights]
             facts[role.capitalize()] = f"{values:,} values in {_some(names)}"
     return facts
+
+
+def _layout(name: str, layout: Mapping[str, Any]) -> str:
+    place = f"counted by {layout['lengths']}" if layout["lengths"] else f"along axis {layout['axis']}"
+    return f"{name} {place}, {layout['reason']}"
 
 
 def _row(weight: Mapping[str, Any], has_groups: bool) -> list[str]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from devplace.data.augmentation import Draw
 from devplace.data.mapped import WatchedFile, locate
+from devplace.data.ragged import Ragged, as_column
 from devplace.errors import DataError
 from devplace.files import release_pages
 from devplace.tensors import Array, TensorSpec
@@ -34,7 +35,7 @@ class PageBudget:
 
 class ArraySource:
     def __init__(self, arrays: Mapping[str, Array], what: str) -> None:
-        self.arrays = {name: np.asarray(array) for name, array in arrays.items()}
+        self.arrays = {name: as_column(array) for name, array in arrays.items()}
         if not self.arrays:
             raise DataError(f"{what} is empty: it has no arrays. Save one for each input of the net.")
         lengths = {name: len(array) if array.ndim else None for name, array in self.arrays.items()}
@@ -44,19 +45,33 @@ class ArraySource:
             )
             raise DataError(
                 f"the arrays of {what} differ in their number of samples: {counts}. Give each one row a sample."
+                + " Training takes samples along another axis with `batch_axes=`, and ragged values with `lengths=`."
             )
         self._length = len(next(iter(self.arrays.values())))
         self.specs: Mapping[str, TensorSpec] = {
             name: TensorSpec(array.dtype.newbyteorder("="), array.shape[1:]) for name, array in self.arrays.items()
         }
-        self._readers = {name: _column_reader(array) for name, array in self.arrays.items()}
+        self._ragged = {name: column for name, column in self.arrays.items() if isinstance(column, Ragged)}
+        self._readers = {
+            name: _column_reader(column.values if name in self._ragged else column)
+            for name, column in self.arrays.items()
+        }
 
     def __len__(self) -> int:
         return self._length
 
-    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
+    def read(self, indices: Array, out: dict[str, Array], draws: Sequence[Draw] = ()) -> None:
         for name, buffer in out.items():
-            self._readers[name](indices, buffer)
+            if name in self._ragged:
+                out[name] = self._ragged[name].gathered(indices, partial(self._values, name))
+            else:
+                self._readers[name](indices, buffer)
+
+    def _values(self, name: str, places: Array) -> Array:
+        buffer = np.empty((len(places), *self._ragged[name].values.shape[1:]), self.specs[name].dtype)
+        if len(places):
+            self._readers[name](places, buffer)
+        return buffer
 
 
 class _FileRows:

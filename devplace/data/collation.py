@@ -1,10 +1,11 @@
 """From samples and batches as other libraries give them to arrays by name."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from devplace.data.ragged import Ragged
 from devplace.errors import DataError
 from devplace.tensors import Array
 
@@ -50,13 +51,18 @@ def numeric(parts: Mapping[str, Any]) -> dict[str, Array]:
     return arrays
 
 
-def collate(samples: Sequence[Mapping[str, Array]], padding: Mapping[str, float]) -> tuple[dict[str, Array], list[str]]:
+def collate(
+    samples: Sequence[Mapping[str, Array]], padding: Mapping[str, float], ragged: Collection[str] = ()
+) -> tuple[dict[str, Array], list[str]]:
     """One batch, in which shorter samples are filled up at their ends; and the columns where that was needed."""
     batch, padded = {}, []
     for name in samples[0]:
         arrays = [sample[name] for sample in samples if name in sample]
         shapes = {array.shape for array in arrays}
-        if len(arrays) < len(samples) or len(set(map(len, shapes))) > 1:
+        if name in ragged and len(arrays) == len(samples) and len({x.shape[1:] for x in arrays if x.size}) < 2:
+            batch[name] = Ragged.of_samples(arrays)
+            continue
+        if name in ragged or len(arrays) < len(samples) or len(set(map(len, shapes))) > 1:
             raise DataError(f"some samples lack {name!r}, or have it with another number of axes. Make them alike.")
         if len(shapes) == 1:
             batch[name] = np.stack(arrays)

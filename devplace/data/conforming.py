@@ -1,7 +1,10 @@
 """Making an array what a net takes, where that changes no meaning."""
 
+from typing import cast
+
 import numpy as np
 
+from devplace.data.ragged import Ragged
 from devplace.errors import DataError
 from devplace.tensors import Array, Dim, DType, TensorSpec, format_shape
 
@@ -13,6 +16,9 @@ def conform(name: str, array: Array, spec: TensorSpec) -> Array:
 
     Floats may be rounded. Anything else that would change a value, and any other shape, is a DataError.
     """
+    if isinstance(ragged := cast(object, array), Ragged):
+        fitted_shape(name, ragged.shape, spec.shape)
+        return cast(Array, Ragged(convert(name, ragged.values, np.dtype(spec.dtype)), ragged.offsets))
     try:
         array = np.asarray(array)
     except ValueError as error:

@@ -10,6 +10,7 @@ from devplace.data.arrays import ArraySource
 from devplace.data.augmentation import Draw
 from devplace.data.conforming import check_convertible, conform, fitted_shape
 from devplace.data.images import ImageOptions
+from devplace.data.ragged import RAGGED, Ragged, is_ragged
 from devplace.errors import DataError, suggestion
 from devplace.tensors import Array, DType, TensorSpec
 
@@ -26,8 +27,11 @@ class SampleReader(Protocol):
 
     def __len__(self) -> int: ...
 
-    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
-        """Write these samples of some columns into C-contiguous arrays of their type. The indices are in range."""
+    def read(self, indices: Array, out: dict[str, Array], draws: Sequence[Draw] = ()) -> None:
+        """Write these samples of some columns into C-contiguous arrays of their type. The indices are in range.
+
+        A ragged column has a place for one array of each sample, or is replaced by a `Ragged`. Images take `draws`.
+        """
 
 
 class Dataset:
@@ -55,11 +59,12 @@ class Dataset:
         self._columns = {key: (key, spec) for key, spec in source.specs.items()} if columns is None else columns
         """The stored name, and one sample's type and shape, of each column."""
         # Worked out once, as a small net's whole step takes only a few times as long as `take`.
-        self._layouts = [(key, spec.shape or (), spec.dtype) for key, (_, spec) in self._columns.items()]
-        self._stored_names = [stored for stored, _ in self._columns.values()]
-        self._converted = [
-            (key, stored, spec) for key, (stored, spec) in self._columns.items() if source.specs[stored] != spec
-        ]
+        listed = [(key, stored, spec) for key, (stored, spec) in self._columns.items()]
+        self._ragged = [each for each in listed if is_ragged(each[2])]
+        even = [each for each in listed if not is_ragged(each[2])]
+        self._layouts = [(key, spec.shape or (), spec.dtype) for key, _, spec in even]
+        self._stored_names = [stored for _, stored, _ in even]
+        self._converted = [(key, stored, spec) for key, stored, spec in even if source.specs[stored] != spec]
 
     @classmethod
     def of(cls, arrays: Mapping[str, Array], name: str = "the dataset") -> "Dataset":
@@ -131,6 +136,8 @@ class Dataset:
         columns = {}
         for (name, wanted), key in zip(inputs.items(), self._columns_for(list(inputs)), strict=True):
             stored, have = self._columns[key]
+            if is_ragged(wanted):  # A database's first record is only one of the lengths.
+                have = have._replace(shape=(RAGGED, *(have.shape or ())[1:]))
             try:
                 check_convertible(name, have.dtype, np.dtype(wanted.dtype))
                 if wanted.shape == ():
@@ -144,6 +151,8 @@ class Dataset:
         # Converting a small array now finds its bad values before the first step, and spares each batch the work.
         arrays = {stored: self._source.arrays[stored] for stored, _ in columns.values()}
         for name, (stored, spec) in columns.items():
+            if is_ragged(spec):
+                continue
             is_ready = arrays[stored].flags.c_contiguous and (arrays[stored].dtype, arrays[stored].shape[1:]) == spec
             if not is_ready and arrays[stored].size * spec.dtype.itemsize <= _CONVERT_AHEAD_BYTES:
                 arrays[stored] = self._conform(name, arrays[stored], spec)
@@ -154,7 +163,7 @@ class Dataset:
         return f"<Dataset {self.name!r}: {len(self)} samples of {columns}>"
 
     def _take(
-        self, rows: Array, out: Mapping[str, Array] | None, read: Callable[[Array, Mapping[str, Array]], None]
+        self, rows: Array, out: Mapping[str, Array] | None, read: Callable[[Array, dict[str, Array]], None]
     ) -> dict[str, Array]:
         count = len(rows)
         batch = {key: _buffer(key, (count, *shape), dtype, out) for key, shape, dtype in self._layouts}
@@ -162,7 +171,13 @@ class Dataset:
         for key, stored, _ in self._converted:
             dtype, shape = self._source.specs[stored]
             as_stored[stored] = _buffer(key, (count, *(shape or ())), dtype, None)
+        for _, stored, _ in self._ragged:
+            as_stored[stored] = np.empty(count, object)
         read(rows, as_stored)
+        for key, stored, spec in self._ragged:
+            samples: Any = as_stored[stored]
+            samples = samples if isinstance(samples, Ragged) else Ragged.of_samples(samples)
+            batch[key] = self._conform(key, samples, spec)
         for key, stored, spec in self._converted:
             batch[key][...] = self._conform(key, as_stored[stored], spec)
         return batch
@@ -188,7 +203,7 @@ class Dataset:
         return rows
 
     def _columns_for(self, names: list[str]) -> list[str]:
-        if self._ordered and not all(_find_column(name, self._columns) for name in names):
+        if self._ordered and not all(find_column(name, self._columns) for name in names):
             if len(names) > len(self._columns):
                 raise DataError(
                     f"{self.name} has {len(self._columns)} column(s), too few for the inputs "
@@ -212,7 +227,7 @@ def stored_specs(dataset: Dataset) -> Mapping[str, TensorSpec]:
 def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], workers: int) -> dict[str, Array]:
     """A batch that several threads decode. With `draws`, one for each sample, its images are augmented."""
 
-    def read(rows: Array, out: Mapping[str, Array]) -> None:
+    def read(rows: Array, out: dict[str, Array]) -> None:
         def read_piece(start: int) -> None:
             piece = slice(start, start + _IMAGES_AT_A_TIME)
             dataset._source.read(rows[piece], {name: buffer[piece] for name, buffer in out.items()}, draws[piece])
@@ -224,13 +239,13 @@ def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], workers: i
     return dataset._take(rows, None, read)
 
 
-def _find_column(blob: str, columns: Collection[str]) -> str | None:
+def find_column(blob: str, columns: Collection[str]) -> str | None:
     return next((key for key in (blob, blob.rpartition("/")[2]) if key in columns), None)
 
 
 def column_for(blob: str, columns: Collection[str], what: str) -> str:
     """The column with the blob's name, or else with its name less a scope such as `gpu_0/`."""
-    if (key := _find_column(blob, columns)) is not None:
+    if (key := find_column(blob, columns)) is not None:
         return key
     held = f"has {', '.join(map(repr, list(columns)[:10]))}" if columns else "is empty"
     raise DataError(

@@ -126,7 +126,7 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self._files)
 
-    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
+    def read(self, indices: Array, out: dict[str, Array], draws: Sequence[Draw] = ()) -> None:
         if "label" in out:
             out["label"][...] = self._labels[indices]
         if "data" in out:

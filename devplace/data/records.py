@@ -52,7 +52,7 @@ class RecordSource:
     def __len__(self) -> int:
         return len(self._database)
 
-    def read(self, indices: Array, out: Mapping[str, Array], draws: Sequence[Draw] = ()) -> None:
+    def read(self, indices: Array, out: dict[str, Array], draws: Sequence[Draw] = ()) -> None:
         columns = [(position, name, out[name]) for position, name in enumerate(self.specs) if name in out]
         for row, index in enumerate(indices.tolist()):
             try:
@@ -66,11 +66,17 @@ class RecordSource:
                         )
                         continue
                     sample = tensor_array(tensors[position])
-                    if (sample.dtype, sample.shape) != self.specs[name]:
+                    dtype, shape = self.specs[name]
+                    if buffer.dtype.kind == "O" != dtype.kind and (
+                        not sample.size or sample.shape[1:] == (shape or ())[1:]
+                    ):
+                        buffer[row] = sample  # Of a ragged column.
+                    elif (sample.dtype, sample.shape) == (dtype, shape):
+                        buffer[row, ...] = sample
+                    else:
                         raise ValueError(
                             f"its {name!r} is {TensorSpec.of(sample)}, but the first is {self.specs[name]}"
                         )
-                    buffer[row, ...] = sample
             except (DecodeError, ValueError) as error:
                 raise self._unreadable(index, error) from error
 
@@ -107,7 +113,7 @@ def _tensors(value: bytes) -> list[Message]:
     for tensor in tensors:
         # Writers often leave out the shape of a list.
         count = max(map(len, (tensor.float_data, tensor.int32_data, tensor.int64_data, tensor.double_data)))
-        if count > 1 and not tensor.dims:
+        if count != 1 and not (tensor.dims or tensor.string_data or tensor.byte_data or tensor.raw_data):
             tensor.dims.append(count)
     return tensors
 

@@ -10,8 +10,10 @@ import numpy as np
 from devplace.arguments import wrong_type
 from devplace.data.dataset import Dataset, column_for
 from devplace.data.images import ImageOptions
+from devplace.data.layouts import Layouts
 from devplace.data.opening import open_dataset, read_arrays
-from devplace.errors import DataError, FileError
+from devplace.data.ragged import as_column
+from devplace.errors import DataError, DevplaceError, FileError
 from devplace.files import PathLike
 from devplace.tensors import Array, TensorSpec
 
@@ -27,18 +29,21 @@ class Samples:
     """Whether later batches may have other sizes on any axis."""
 
     @classmethod
-    def like(cls, example: Mapping[str, Array], name: str) -> "Samples":
+    def like(cls, example: Mapping[str, Array], name: str, layouts: Layouts) -> "Samples":
         """A few samples, which stand for batches that are still to come."""
-        samples = cls(example, ImageOptions(), lambda images: images)
+        samples = cls(example, ImageOptions(), lambda images: images, layouts)
         samples.varies, samples.name = True, name
         return samples
 
-    def __init__(self, data: Data, images: ImageOptions, complete: Callable[[ImageOptions], ImageOptions]) -> None:
-        """`complete` adds the image options that the model implies."""
-        self._data, self._images = data, images
+    def __init__(
+        self, data: Data, images: ImageOptions, complete: Callable[[ImageOptions], ImageOptions], layouts: Layouts
+    ) -> None:
+        """`complete` adds the image options that the model implies. Arrays are as the model takes them."""
+        self._data, self._images, self.layouts = data, images, layouts
         self._arrays: Mapping[str, Array] | None = None
         if isinstance(data, Dataset):
             self.name, self.columns = data.name, tuple(data.specs)
+            layouts.settle_by_sample({name: spec.shape or () for name, spec in data.specs.items()})
             return
         if isinstance(data, Mapping):
             self.name, self._arrays = "the dataset", data
@@ -53,16 +58,33 @@ class Samples:
         self.columns = _UNNAMED_COLUMNS if self._arrays is None else tuple(self._arrays)
         if self._arrays is None:
             self._images = complete(images)
+        if layouts.is_plain:
+            return
+        if self._arrays is None:
+            found = {name: self._stored(name, at, decode=True) for at, name in enumerate(layouts.inputs)}
+            layouts.settle_by_sample({name: spec.shape or () for name, spec in found.items() if spec})
+            return
+        arrays = {}
+        for name in self.columns:
+            with contextlib.suppress(*() if name in layouts.known else (DevplaceError, ValueError)):
+                arrays[name] = np.asarray(self._arrays[name])
+        self._data = self._arrays = layouts.by_sample(arrays, self.name)
+        self.columns = tuple(arrays)
 
     def has(self, blob: str) -> bool:
         return blob in self.columns or blob.rpartition("/")[2] in self.columns
 
     def stored(self, blob: str, position: int, *, decode: bool) -> TensorSpec | None:
-        """The column that would feed the input at `position`, as stored. Images are looked at only to `decode`."""
+        """The column for the input at `position`, as it would be fed. Images are looked at only to `decode`."""
+        layout = self.layouts[blob]
+        spec = self._stored(blob, position, decode=decode or not layout.is_plain)
+        return spec and layout.fed_spec(spec)
+
+    def _stored(self, blob: str, position: int, *, decode: bool) -> TensorSpec | None:
         if self._arrays is not None:
             if not self.has(blob):
                 return None
-            array = np.asarray(self._arrays[column_for(blob, self.columns, self.name)])
+            array = as_column(self._arrays[column_for(blob, self.columns, self.name)])
             return TensorSpec(array.dtype.newbyteorder("="), ("N", *array.shape[1:]))
         if isinstance(self._data, Dataset):
             return self._data.specs[column_for(blob, self.columns, self.name)] if self.has(blob) else None
@@ -72,6 +94,7 @@ class Samples:
         return specs.get(blob.rpartition("/")[2]) or next(iter(list(specs.values())[position:]), None)
 
     def fit(self, inputs: Mapping[str, TensorSpec]) -> Dataset:
+        """`inputs` have their samples first."""
         if isinstance(self._data, Dataset):
             dataset = self._data.fit(inputs)
         elif isinstance(self._data, Mapping):

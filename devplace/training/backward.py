@@ -60,8 +60,9 @@ class Passes:
             means += [arrays[MEANS].astype(np.float64) * arrays[COUNTS], arrays[COUNTS]]
             accuracy += arrays.get(ACCURACY, 0)
             outputs = {name: np.asarray(values[name]) for name in self._task.outputs if metrics}
+            given = self._task.layouts.fed(batch.arrays) if metrics else {}
             for name, metric in metrics.items():
-                sums[name] = sums.get(name, 0) + np.asarray(metric.sums(outputs, batch.arrays), np.float64)
+                sums[name] = sums.get(name, 0) + np.asarray(metric.sums(outputs, given), np.float64)
         for array in (samples, means, accuracy):
             self._communicator.allreduce(array)
         everyone = (

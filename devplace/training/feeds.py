@@ -14,7 +14,8 @@ import numpy as np
 from devplace.data import Dataset, ImageOptions
 from devplace.data.augmentation import Augmentation
 from devplace.data.collation import as_array, collate, named, numeric
-from devplace.data.dataset import column_for, take_images
+from devplace.data.dataset import column_for, find_column, take_images
+from devplace.data.layouts import GIVEN, Layouts, SampleLayout
 from devplace.data.loader import Arrays, IterableLoader, Loader, Ranks, SampledLoader
 from devplace.data.sampler import Sampler, share_of
 from devplace.data.samples import Samples, fingerprint
@@ -29,6 +30,7 @@ from devplace.training.task import PROBED_SAMPLES, Task
 
 # Small steps are read many at a time, since a call to the dataset or to a thread costs as much as one of them.
 _CHUNK_BYTES, _MOST_STEPS = 1 << 20, 256
+_RAGGED_BYTES = 256
 
 
 class Reading(NamedTuple):
@@ -39,6 +41,7 @@ class Reading(NamedTuple):
     batched: bool | None
     augment: str | None
     workers: int | None
+    layouts: Layouts
 
 
 class Feed(Protocol):
@@ -63,6 +66,18 @@ class Feed(Protocol):
     def loader(self, ranks: Ranks, accumulate: int, order: Generator | None) -> Loader: ...
 
 
+def find_layouts(source: Source, settings: Settings) -> Layouts:
+    given = {name: SampleLayout(int(axis), reason=GIVEN) for name, axis in settings.batch_axes.items()}
+    given |= {name: SampleLayout(0, lengths, GIVEN) for name, lengths in settings.lengths.items()}
+    told = {name: layout for name, layout in source.layouts().items() if not find_column(name, given)} | given
+    if all(layout.is_plain for layout in told.values()):
+        return Layouts(told)
+    inputs = source.input_ranks([name for term in choose_terms(source, settings) for name in term.outputs])
+    # Lengths that the init net makes are the same for every batch, and do not count samples.
+    fixed = [name for name, layout in told.items() if name not in given and layout.lengths not in (None, *inputs)]
+    return Layouts({name: layout for name, layout in told.items() if name not in fixed}, list(inputs))
+
+
 def open_feed(data: Any, name: str, source: Source, settings: Settings, reading: Reading, ranks: Communicator) -> Feed:
     """Collective. `name` is what messages call data that has no path."""
     if isinstance(data, Mapping) and any(_is_ragged(column) for column in data.values()):
@@ -71,11 +86,13 @@ def open_feed(data: Any, name: str, source: Source, settings: Settings, reading:
         if reading.pad or reading.batched is not None:
             raise UsageError("`pad=` and `batched=` are for samples or batches of your own. Leave them out.")
         return ArrayFeed(
-            Samples(data, reading.images, source.image_options), settings, reading.workers or ranks.threads
+            Samples(data, reading.images, source.image_options, reading.layouts),
+            settings,
+            reading.workers or ranks.threads,
         )
     if reading.images != ImageOptions():
         raise UsageError(f"{name} gives arrays, which are fed as they are. Leave out the image options.")
-    items = Items(source, settings, reading.pad)
+    items = Items(source, settings, reading.pad, reading.layouts)
     if isinstance(data, Sized) and hasattr(data, "__getitem__") and not _is_iterable_dataset(data):
         if not len(data):
             raise DataError(f"{name} is empty: it has no samples.")
@@ -85,12 +102,11 @@ def open_feed(data: Any, name: str, source: Source, settings: Settings, reading:
     return IterableFeed(data, name, items, reading.batched, settings, ranks)
 
 
-def shared_example(arrays: Arrays | None, name: str, ranks: Communicator) -> Samples:
+def shared_example(arrays: Arrays | None, name: str, layouts: Layouts, ranks: Communicator) -> Samples:
     """Collective. A few samples of the first rank that has any, so that all ranks conclude the same from them."""
-    few = {key: np.ascontiguousarray(x[:PROBED_SAMPLES]) for key, x in (arrays or {}).items() if x.ndim}
-    told = ranks.allgather(
-        [(key, x.dtype.str, x.shape) for key, x in few.items()] if any(map(len, few.values())) else None
-    )
+    few = {key: layouts[key].fed(x[:PROBED_SAMPLES]) for key, x in (arrays or {}).items() if x.ndim}
+    has_samples = any(len(arrays[key]) for key in few) if arrays else False
+    told = ranks.allgather([(key, x.dtype.str, x.shape) for key, x in few.items()] if has_samples else None)
     if (teller := next((rank for rank, specs in enumerate(told) if specs), None)) is None:
         raise DataError(
             f"{name} has no samples. Give arrays of numbers by name, with the samples along the first axis."
@@ -99,13 +115,16 @@ def shared_example(arrays: Arrays | None, name: str, ranks: Communicator) -> Sam
     for key, dtype, shape in told[teller]:
         example[key] = few[key].copy() if ranks.rank == teller else np.zeros(shape, dtype)
         ranks.allreduce(example[key].reshape(-1).view(np.uint8))
-    return Samples.like(example, name)
+    if not layouts.is_plain:
+        layouts.known = {key: SampleLayout(*each) for key, each in ranks.allgather(layouts.known)[teller].items()}
+    return Samples.like(example, name, layouts)
 
 
 class Items:
     """Turns the samples and batches of other libraries into the task's arrays."""
 
-    def __init__(self, source: Source, settings: Settings, pad: Mapping[str, float]) -> None:
+    def __init__(self, source: Source, settings: Settings, pad: Mapping[str, float], layouts: Layouts) -> None:
+        self.layouts = layouts
         terms = choose_terms(source, settings)
         self._input_ranks = source.input_ranks([name for term in terms for name in term.outputs])
         targets = [term.target for term in terms if term.target] or [settings.target or "label"]
@@ -116,11 +135,22 @@ class Items:
     def arrays(self, item: Any) -> dict[str, Array]:
         return numeric(named(item, self._names))
 
+    def first_batch(self, item: Any, name: str) -> Arrays:
+        """All its arrays, with their samples first."""
+        return self.layouts.by_sample(self.arrays(item), name)
+
+    def first_samples(self, samples: Iterable[Any]) -> Arrays:
+        arrays = [self.arrays(sample) for sample in samples]
+        batch = collate(arrays, {}, self.layouts.ragged(arrays[0]))[0]
+        self.layouts.settle_by_sample({name: column.shape for name, column in batch.items()})
+        return batch
+
     def is_batch(self, item: Any, otherwise: bool) -> bool:
         arrays = self.arrays(item)
         for name, rank in self._input_ranks.items():
-            if name in arrays and rank is not None and arrays[name].ndim in (rank - 1, rank):
-                return arrays[name].ndim == rank and len({x.shape[:1] for x in arrays.values() if x.ndim}) == 1
+            if name in arrays and rank and not self.layouts[name].lengths and arrays[name].ndim in (rank - 1, rank):
+                is_even = len({x.shape[:1] for x in arrays.values() if x.ndim}) == 1
+                return arrays[name].ndim == rank and (is_even or not self.layouts.is_plain)
         return otherwise and len({x.shape[:1] for x in arrays.values()} | {()}) == 2
 
     def padding(self, task: Task) -> dict[str, float]:
@@ -137,7 +167,8 @@ class Items:
     def batch(self, item: Any, task: Task, name: str) -> dict[str, Array]:
         """Empty if it has no samples."""
         parts = {} if item is None else named(item, self._names)
-        arrays = {key: as_array(key, parts[column_for(key, parts, name)]) for key in task.columns} if parts else {}
+        given = {key: as_array(key, parts[column_for(key, parts, name)]) for key in task.columns} if parts else {}
+        arrays = self.layouts.by_sample(given, name)
         return task.fit(arrays, name) if any(x.ndim == 0 or len(x) for x in arrays.values()) else {}
 
     def collated(self, samples: Sequence[Any], task: Task, name: str) -> dict[str, Array]:
@@ -145,7 +176,7 @@ class Items:
             return {}
         parts = [named(sample, self._names) for sample in samples]
         arrays = [{key: as_array(key, each[column_for(key, each, name)]) for key in task.columns} for each in parts]
-        batch, padded = collate(arrays, self.padding(task))
+        batch, padded = collate(arrays, self.padding(task), self.layouts.ragged(task.columns))
         for column in set(padded) - self._warned - set(self._pad):
             self._warned.add(column)
             if problem := self._padding_problem(column, task):
@@ -240,7 +271,8 @@ class ArrayFeed(_Indexed):
         return fingerprint(self._dataset)
 
     def _chunk_steps(self, samples: int) -> int:
-        each = sum(TensorSpec(dtype, (shape or ())[1:]).nbytes or 0 for dtype, shape in self._dataset.specs.values())
+        specs = self._dataset.specs
+        each = sum(TensorSpec(dtype, (shape or ())[1:]).nbytes or _RAGGED_BYTES for dtype, shape in specs.values())
         return min(math.ceil(_CHUNK_BYTES / max(samples * each, 1)), _MOST_STEPS)
 
     def _read(self, batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
@@ -251,6 +283,7 @@ class ArrayFeed(_Indexed):
             every = (first + at for first, batch in zip(places, batches, strict=True) for at in range(len(batch)))
             draws = [self._augmentation.draw(self._seed, place) for place in every] if self._augmentation else []
             columns = take_images(self._dataset, rows, draws, self._workers)
+        self._task.layouts.require_lengths(columns, self._dataset.name, rows)
         return [{name: x[start:end] for name, x in columns.items()} for start, end in pairwise(ends)]
 
 
@@ -262,8 +295,8 @@ class SampleFeed(_Indexed):
     def __init__(self, data: Any, name: str, items: Items, settings: Settings, ranks: Communicator) -> None:
         super().__init__(settings)
         self._data, self._name, self.items, self.count = data, name, items, len(data)
-        few = [items.arrays(data[index]) for index in range(min(len(data), PROBED_SAMPLES))]
-        self.samples = shared_example(collate(few, {})[0], name, ranks)
+        few = items.first_samples(data[index] for index in range(min(len(data), PROBED_SAMPLES)))
+        self.samples = shared_example(few, name, items.layouts, ranks)
 
     def bind(self, task: Task, *, is_validation: bool = False) -> None:
         self._task = task
@@ -299,9 +332,8 @@ class IterableFeed:
         self._share = 1 if self._is_batched else max(1, len(share_of(settings.batch_size, ranks.rank, ranks.size)))
         few += [] if self._is_batched else islice(self._first_epoch, PROBED_SAMPLES - 1)
         self._first_epoch = chain(few, self._first_epoch)
-        arrays = [items.arrays(item) for item in few]
-        self.first = (arrays[0] if self._is_batched else collate(arrays, {})[0]) if arrays else {}
-        self.samples = shared_example(self.first, name, ranks)
+        self.first = (items.first_batch(few[0], name) if self._is_batched else items.first_samples(few)) if few else {}
+        self.samples = shared_example(self.first, name, items.layouts, ranks)
         checksum = zlib.crc32(b"".join(array.tobytes() for array in self.first.values()))
         own = None if (length := _length(data)) is None else math.ceil(length / self._share)
         lengths, checksums = zip(*ranks.allgather((own, checksum)), strict=True)

@@ -26,7 +26,12 @@ def describe_task(job: Job, task: Task) -> dict[str, Any]:
         "model": task.source.name,
         "loss": task.objective.description,
         "loss_conclusions": list(task.objective.conclusions),
-        "inputs": {name: str(spec) for name, spec in task.columns.items()},
+        "inputs": {name: str(task.layouts[name].fed_spec(spec)) for name, spec in task.columns.items()},
+        "layouts": {
+            name: layout._asdict() | {"axis": layout.axis % len(spec.shape or [1])}
+            for name, spec in task.columns.items()
+            if not (layout := task.layouts[name]).is_plain
+        },
         "classes": list(task.dataset.classes),
         "optimizer": job.settings.optimizer,
         "lr": job.lr,

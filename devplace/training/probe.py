@@ -13,13 +13,14 @@ from devplace.training.passes.stages import part_of
 
 
 class Probe:
-    """`example` holds the same few samples of each input."""
+    """`take` gives some of the same few samples as the graph is fed, and `example` is all of them."""
 
-    def __init__(self, example: Mapping[str, Array], size: int, threads: int | None) -> None:
-        self.example, self.size, self._threads = dict(example), size, threads
+    def __init__(self, take: Callable[[Array], dict[str, Array]], size: int, threads: int | None) -> None:
+        self.take, self.size, self._threads = take, size, threads
+        self.example = take(np.arange(size))
 
     def with_first_replaced(self) -> dict[str, Array]:
-        return {name: np.concatenate([array[-1:], array[1:]]) for name, array in self.example.items()}
+        return self.take(np.array([self.size - 1, *range(1, self.size)]))
 
     def of(
         self, model: ir.Model, values: Sequence[ir.Value], weights: Mapping[str, Array] | None = None

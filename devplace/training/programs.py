@@ -97,7 +97,8 @@ class Programs:
             None in (task.columns[column].shape or ()) for name, column in task.feeds.items() if name == column
         )
         has_images = any(node.op_type == "Conv" for node in task.model.graph)
-        self._fixes_sizes = not self._has_sums and (has_images or not has_lengths)
+        is_ragged = bool(task.layouts.ragged(task.feeds.values()))
+        self._fixes_sizes = not (self._has_sums or is_ragged) and (has_images or not has_lengths)
         self._needs_fixed_sizes = False
         self._changing = (*task.trainable.parameters, *task.trainable.statistics)
         self._shared: dict[str, Tensor] = {
@@ -161,9 +162,9 @@ class Programs:
         may_fix = self._fixes_sizes and is_training
         if self._needs_fixed_sizes or (may_fix and shapes == self.usual):
             return Form(shapes, is_training, is_lone)
-        is_like_usual = may_fix and all(new[1:] == old[1:] for new, old in zip(shapes, self.usual, strict=True))
-        dynamic = ((self._task.batch, *(size if is_like_usual else None for size in shape[1:])) for shape in shapes)
-        return Form(tuple(dynamic), is_training, is_lone)
+        dynamic = self._task.dynamic
+        is_like_usual = may_fix and dynamic(shapes, keeps_sizes=True) == dynamic(self.usual, keeps_sizes=True)
+        return Form(dynamic(shapes, keeps_sizes=is_like_usual), is_training, is_lone)
 
     def _builder(self, form: Form, outputs: Sequence[str]) -> Builder:
         shapes = dict(zip(self._task.feeds, form.shapes, strict=True))

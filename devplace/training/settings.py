@@ -39,6 +39,10 @@ class Settings:
         batch_size: The samples of a batch, on all ranks together.
         accumulate: The batches whose mean gradient makes one update.
         shuffle: Whether each epoch takes the samples in a new order.
+        batch_axes: For arrays of the data, the axis along which the model takes their samples. By default its
+            recurrent layers and the shapes tell.
+        lengths: For arrays of ragged values, the array that holds each sample's number of them. By default a Caffe2
+            net's operators tell.
         seed: Decides random fills, that order, the validation split and dropout.
         optimizer: `sgd`, `adam`, `adamw`, `adagrad`, or the `module:name` of an `Optimizer`.
         lr: The peak learning rate. The default is the optimizer's.
@@ -93,6 +97,8 @@ class Settings:
     batch_size: int = 64
     accumulate: int = 1
     shuffle: bool = True
+    batch_axes: Mapping[str, int] = field(default_factory=dict)
+    lengths: Mapping[str, str] = field(default_factory=dict)
     seed: int | None = None
 
     optimizer: str = "sgd"
@@ -147,6 +153,10 @@ class Settings:
             require(name, getattr(self, name), Iterable, "a list of numbers")
             object.__setattr__(self, name, tuple(_number(f"an entry of {name}", x) for x in getattr(self, name)))
         require("strategy_options", self.strategy_options, Mapping, "a dict, such as {'k': 8}")
+        for name, kind, example in (("batch_axes", Integral, "{'input': 1}"), ("lengths", str, "{'ids': 'lengths'}")):
+            require(name, getattr(self, name), Mapping, f"a dict, such as {example}")
+            for key, value in getattr(self, name).items():
+                require(f"the entry {key!r} of {name}", value, kind, f"one as in {example}")
         if isinstance(self.loss, Mapping):
             weights = {term: _number("the weight of a loss", weight) for term, weight in self.loss.items()}
             object.__setattr__(self, "loss", weights or None)

@@ -24,7 +24,7 @@ from devplace.runtime.ort import providers
 from devplace.tensors import InputSpecs
 from devplace.training.backward import Passes
 from devplace.training.checkpoints import CHECKPOINT, FIXED, NOTED, Checkpoint
-from devplace.training.feeds import Items, shared_example
+from devplace.training.feeds import Items, find_layouts, shared_example
 from devplace.training.job import Job, as_rank
 from devplace.training.model.source import Source
 from devplace.training.optim.groups import Updater, groups_of
@@ -142,10 +142,9 @@ class TrainStep:
             return
         job = self._job
         with as_rank(job.settings, warns=False):
-            self._items = Items(self.source, job.settings, {})
-            samples = shared_example(
-                None if batch is None else self._items.arrays(batch), "the batch", self.communicator
-            )
+            self._items = Items(self.source, job.settings, {}, find_layouts(self.source, job.settings))
+            first = None if batch is None else self._items.first_batch(batch, "the batch")
+            samples = shared_example(first, "the batch", self._items.layouts, self.communicator)
             task = Task(self.source, samples, job.settings, job.inputs, for_metrics=bool(job.metrics))
             arrays = self._items.batch(batch, task, "the batch")
             self.start(task, len(next(iter(self._pieces(arrays)[0].values()), ())), job.settings.steps, {})
@@ -266,7 +265,7 @@ class TrainStep:
         threads = settings.threads or (communicator.threads if ranks > 1 else None)
         programs = Programs(task, settings, device, generator, threads, ranks)
         size = task.batch if isinstance(task.batch, int) else size or 1
-        packings = programs.packings(tuple((size, *x.shape[1:]) for x in task.fed(task.dataset.take([0])).values()))
+        packings = programs.packings(task.fed_shapes(size))
         groups = groups_of(task.trainable, settings, job.lr)
         by_place = {packings["parameters"].slices[name].start: group for name, group in groups.items()}
         updater = Updater(job.optimizer, job.lr, schedule(settings, steps), by_place)

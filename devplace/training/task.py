@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -14,23 +15,25 @@ from devplace import tracing
 from devplace.data import Dataset
 from devplace.data.conforming import conform
 from devplace.data.dataset import column_for
+from devplace.data.layouts import BY_SHAPE
+from devplace.data.ragged import RAGGED, Ragged
 from devplace.data.samples import Samples
 from devplace.devices import CPU, Device
-from devplace.errors import DataError, DevplaceError, DevplaceWarning, TrainingError
+from devplace.errors import DataError, DevplaceError, DevplaceWarning, TrainingError, UsageError, suggestion
 from devplace.files import array_chunks
 from devplace.graph import Builder, Value, metadata
 from devplace.graph.nodes import describe
-from devplace.tensors import Array, InputSpecs, TensorSpec
+from devplace.tensors import Array, Dim, InputSpecs, TensorSpec
 from devplace.training.losses import AROUND
 from devplace.training.model.source import Source
 from devplace.training.model.trainable import find_trainable
 from devplace.training.objective.attaching import Target
 from devplace.training.objective.building import COUNTS, MEANS, build_objective
 from devplace.training.objective.numpy_functions import graph_type
-from devplace.training.objective.terms import OWN, choose_terms, find_target, predictions
+from devplace.training.objective.terms import OWN, choose_terms, find_target, listed, predictions
 from devplace.training.passes.batch import BATCH
 from devplace.training.passes.dropout import find_dropouts
-from devplace.training.passes.shapes import with_shapes
+from devplace.training.passes.shapes import mark_batch, with_shapes
 from devplace.training.passes.statistics import lone_value_norms
 from devplace.training.probe import Probe
 from devplace.training.settings import Settings
@@ -48,6 +51,7 @@ class Task:
         self, source: Source, samples: Samples, settings: Settings, given: InputSpecs, *, for_metrics: bool = False
     ) -> None:
         self.source, self.sizes_vary, self.for_metrics = source, samples.varies, for_metrics
+        self.layouts = layouts = samples.layouts
         terms = choose_terms(source, settings)
         labelled = [each for term in terms if term.kind == OWN and (each := source.labelled(term.outputs[0]))]
         named = [*(name for term in terms for name in term.outputs), *(each.scores for each in labelled)]
@@ -55,23 +59,28 @@ class Task:
         inputs = source.inputs(self.outputs, samples, given)
         terms = [t._replace(target=t.target or find_target(samples, inputs)) if t.is_attached else t for t in terms]
         targets = {term.target: _ANY_FLOATS for term in terms if term.target and term.target not in inputs}
-        dataset = samples.fit({**inputs, **targets})
+        dataset = samples.fit({name: layouts[name].by_sample(spec) for name, spec in inputs.items()} | targets)
         found = {name: dataset.specs[name] for name in inputs}
-        forward = source.forward(inputs if samples.varies else found, self.outputs)
+        fed = inputs if samples.varies else {name: layouts[name].fed_spec(spec) for name, spec in found.items()}
+        forward = source.forward(fed, self.outputs)
         self.planned_device = _take_plan(forward.model.graph)
         weights = {name for name, weight in forward.weights.items() if weight.kind != "constant"}
         self.graph_checksum = _structure_checksum(forward.model.graph, weights)
         self._fixed = forward.fixed_batch
         self.batch: int | str = self._fixed[0] if self._fixed else BATCH
-        """The first size of each input."""
+        """The size of the inputs' batch axis."""
 
         count = self._fixed[0] if self._fixed else PROBED_SAMPLES
         rows = np.arange(count) % len(dataset)
         example = dataset.take(rows)
-        shapes = {name: self._declared(spec) for name, spec in found.items()}
+        shapes = {name: self.declared(name, spec) for name, spec in found.items()}
         g = with_shapes(forward.model, shapes, self.outputs)
+        for name in [name for name in inputs if not layouts[name].lengths][:1]:
+            mark_batch(g[name].ir, layouts[name].axis)
         columns = _Columns(g, self, samples, found, example)
-        probe = Probe({name: example[name] for name in inputs}, count, settings.threads or 1)
+        probe = Probe(
+            lambda rows: {key: layouts[key].fed(example[key][rows]) for key in inputs}, count, settings.threads or 1
+        )
         self.objective = build_objective(g, terms, labelled, weights, columns, probe, settings)
         if for_metrics:
             columns.add_the_rest()
@@ -79,18 +88,44 @@ class Task:
         """The arrays that a batch must have, and which of them feeds each input of the graph."""
         self.dataset = (dataset if list(self.columns) == list(dataset.specs) else samples).fit(self.columns)
         self._example = self.dataset.take(rows)
-        self._probe = Probe(self.fed(self._example), count, settings.threads or 1)
+        layouts.require_lengths(self._example, self.dataset.name, rows)
+        self._turned = [(name, layouts[column]) for name, column in self.feeds.items() if not layouts[column].is_plain]
+        self._probe = Probe(
+            lambda rows: self.fed({key: x[rows] for key, x in self._example.items()}), count, settings.threads or 1
+        )
 
         self.model = g.finish()
         self.trainable = find_trainable(self.model.graph, g[MEANS].ir, forward.weights, settings.freeze)
         self.dropouts = find_dropouts(g, self.trainable.dropouts)
         self.lone_value_norms = lone_value_norms(g, self.trainable.batch_norms)
         _warn_of_nested_norms(self.model.graph, self.trainable.batch_norms if settings.sync_batch_norm else ())
+        self._check_layouts(settings)
         source.require_savable(self.trainable, self.outputs)
 
     def fed(self, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        """A batch under the names of the graph's inputs."""
-        return {name: arrays[column] for name, column in self.feeds.items()}
+        """A batch, whose columns have their samples first, as the graph's inputs take it."""
+        fed = {name: arrays[column] for name, column in self.feeds.items()}
+        for name, layout in self._turned:
+            fed[name] = layout.fed(fed[name])
+        return fed
+
+    def fed_shapes(self, size: int) -> tuple[tuple[Dim, ...], ...]:
+        """Of the graph's inputs, for so many samples like the first."""
+        return tuple(self.layouts[key].fed_shape(self._example[key].shape, size) for key in self.feeds.values())
+
+    def dynamic(self, shapes: Iterable[tuple[Dim, ...]], *, keeps_sizes: bool) -> tuple[tuple[Dim, ...], ...]:
+        """These shapes of the graph's inputs with a dynamic batch; and with every size dynamic, unless it is kept."""
+        found = []
+        for column, shape in zip(self.feeds.values(), shapes, strict=True):
+            layout, sizes = self.layouts[column], [size if keeps_sizes else None for size in shape]
+            sizes[layout.axis] = None if layout.lengths else self.batch
+            found.append(tuple(sizes))
+        return tuple(found)
+
+    def declared(self, name: str, spec: TensorSpec) -> tuple[Dim, ...]:
+        """The shape of the input that this column feeds."""
+        sizes = tuple(None if self.sizes_vary else size for size in spec.shape or ())
+        return self.layouts[name].fed_shape(sizes, self.batch)
 
     def fit(self, arrays: Mapping[str, Array], name: str = "the batch") -> dict[str, Array]:
         """The columns of one batch, with their types, and with their shapes and targets checked."""
@@ -99,6 +134,7 @@ class Task:
             told = ", ".join(f"{key!r} has {size}" for size, key in sizes.items())
             raise DataError(f"the arrays of {name} differ in their number of samples: {told}. Put the batch first.")
         self.require_sizes(sizes)
+        self.layouts.require_lengths(fitted, name)
         self.check_targets(fitted, name)
         return fitted
 
@@ -106,10 +142,12 @@ class Task:
         """Raise if the loss cannot take these targets. Tells whether it ignores any."""
         ignores = False
         for check in self.objective.checks:
-            values, wrong = check.wrong(targets := arrays[self.feeds[check.input]])
+            column: Any = arrays[self.feeds[check.input]]
+            values, wrong = check.wrong(targets := column.values if isinstance(column, Ragged) else column)
             if wrong.any():
                 place = tuple(np.argwhere(wrong)[0])
-                problem = check.problem.format(value=f"{values[place]:g}", sample=first + place[0])
+                sample = place[0] if targets is column else column.offsets.searchsorted(place[0], "right") - 1
+                problem = check.problem.format(value=f"{values[place]:g}", sample=first + sample)
                 raise DataError(f"{name}, in {self.feeds[check.input]!r}: {problem}")
             ignores |= check.ignored is not None and bool((targets == check.ignored).any())
         return ignores
@@ -139,11 +177,8 @@ class Task:
         if parts == 1 or self._fixed:
             return
         self.check_targets(self._example, self.dataset.name)
-        run, example = self._probe.of(self.model, self._values([MEANS, COUNTS])), self._probe.example
-        cuts = (slice(None), slice(1), slice(1, None))
-        whole, *pieces = (
-            run({AROUND: np.zeros(2, np.int64)} | {k: x[cut] for k, x in example.items()}) for cut in cuts
-        )
+        rows = np.arange(self._probe.size)
+        whole, *pieces = self._losses([rows, rows[:1], rows[1:]])
         joined = sum(each[MEANS] * each[COUNTS] for each in pieces) / np.maximum(sum(e[COUNTS] for e in pieces), 1e-30)
         if np.allclose(joined, whole[MEANS], 1e-3, 1e-7) or not np.isfinite(whole[MEANS]).all():
             return
@@ -189,8 +224,31 @@ class Task:
         outputs = {value.name: value for value in self.model.graph.outputs}
         return [outputs[name] for name in names]
 
-    def _declared(self, spec: TensorSpec) -> tuple[int | str | None, ...]:
-        return (self.batch, *(None if self.sizes_vary else size for size in (spec.shape or ())[1:]))
+    def _losses(self, batches: Iterable[Array]) -> list[dict[str, Array]]:
+        """For each of these choices of the probe's samples."""
+        run = self._probe.of(self.model, self._values([MEANS, COUNTS]))
+        return [run({AROUND: np.zeros(2, np.int64)} | self._probe.take(rows)) for rows in batches]
+
+    def _check_layouts(self, settings: Settings) -> None:
+        """Where a shape alone told how a column lies, the samples' order must not matter to the loss."""
+        names = [*self.columns, *(name.rpartition("/")[2] for name in self.columns)]
+        for keyword in ("batch_axes", "lengths"):
+            for name in getattr(settings, keyword).keys() - names:
+                hint = suggestion(name, self.columns) or f" Name one of {listed(self.columns)}."
+                raise UsageError(f"`{keyword}=` names {name!r}, which the model does not read.{hint}")
+        guessed = [name for name, x in self._example.items() if x.ndim > 1 and self.layouts[name].reason == BY_SHAPE]
+        if not guessed or not any(layout.axis for _, layout in self._turned):
+            return
+        self.check_targets(self._example, self.dataset.name)
+        rows = np.arange(self._probe.size)
+        before, after = (each[MEANS] for each in self._losses([rows, np.roll(rows, 1)]))
+        if not np.allclose(before, after, 2e-5, 1e-7, equal_nan=True):
+            told = ", ".join(f"{name!r} along axis {self.layouts[name].axis}" for name in guessed)
+            raise DataError(
+                f"by their shapes, {self.dataset.name} has the samples of {told}. But then the loss changes with the "
+                "order of the samples, so the model takes one of these otherwise. Transpose it, or name its axis with "
+                "`batch_axes=`."
+            )
 
 
 class _Columns:
@@ -201,7 +259,9 @@ class _Columns:
     ) -> None:
         self._g, self._task, self._samples, self._example = g, task, samples, example
         self.sizes_vary, self.feeds = samples.varies, {name: name for name in inputs}
-        self.specs = {name: _spec_of(g[name], spec) for name, spec in inputs.items()}
+        self.specs = {
+            name: _spec_of(samples.layouts[name].by_sample(g[name].spec), spec) for name, spec in inputs.items()
+        }
         self.names: Sequence[str] = list(dict.fromkeys([*inputs, *samples.columns]))
 
     def value(self, name: str, dtype: type | None = None) -> Value:
@@ -211,8 +271,8 @@ class _Columns:
         fed = f"training/target {name}"
         if fed not in self.feeds:
             spec = self.specs[name] = self._stored(name, dtype)
-            sizes = enumerate((spec.shape or ())[1:], 1)
-            self._g.input(fed, spec.dtype, [self._task.batch, *(size or f"{fed} {axis}" for axis, size in sizes)])
+            sizes = enumerate(self._task.declared(name, spec))
+            self._g.input(fed, spec.dtype, [size or f"{fed} {axis}" for axis, size in sizes])
             self.feeds[fed] = name
         return self._g[fed].cast(dtype or self._g[fed].dtype)
 
@@ -220,7 +280,15 @@ class _Columns:
         def holds_floats() -> bool:
             return (stored := self._samples.stored(name, 1, decode=True)) is not None and stored.dtype.kind == "f"
 
-        return Target(name, self._example[name].astype(np.float32), holds_floats, lambda dtype: self.value(name, dtype))
+        def samples_first(dtype: type) -> Value:
+            return self.value(name, dtype).move_axis(layout.axis, 0) if layout.axis else self.value(name, dtype)
+
+        if (layout := self._samples.layouts[name]).lengths:
+            raise UsageError(
+                f"{name!r} is ragged ({layout.reason}), and a built-in loss takes targets of one shape. "
+                "Give a function as `loss=`."
+            )
+        return Target(name, self._example[name].astype(np.float32), holds_floats, samples_first)
 
     def add_the_rest(self) -> None:
         for name in self._samples.columns:
@@ -233,14 +301,16 @@ class _Columns:
             stored: TensorSpec | None = TensorSpec(np.dtype(dtype), self._example[name].shape)
         else:
             stored = self._samples.stored(name, self._samples.columns.index(name), decode=True)
+            stored = stored and self._samples.layouts[name].by_sample(stored)
         if stored is None or stored.dtype.kind not in "biuf":
             raise DataError(f"{name!r} of {self._samples.name} holds no numbers. Convert it.")
-        sizes = (None if self.sizes_vary else size for size in (stored.shape or ())[1:])
+        sizes = (None if self.sizes_vary and size != RAGGED else size for size in (stored.shape or ())[1:])
         return TensorSpec(stored.dtype if dtype else graph_type(stored.dtype), (BATCH, *sizes))
 
 
-def _spec_of(value: Value, found: TensorSpec) -> TensorSpec:
-    return TensorSpec(found.dtype, (BATCH, *(size if isinstance(size, int) else None for size in value.shape[1:])))
+def _spec_of(taken: TensorSpec, found: TensorSpec) -> TensorSpec:
+    sizes = (size if isinstance(size, int) or size == RAGGED else None for size in (taken.shape or ())[1:])
+    return TensorSpec(found.dtype, (BATCH, *sizes))
 
 
 def _checksum(arrays: Iterable[Array], total: int = 0) -> int:

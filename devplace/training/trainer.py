@@ -168,11 +168,14 @@ class Trainer:
 
     def _course(self, communicator: Communicator, source: "Source") -> "Course":
         from devplace.data import ImageOptions
-        from devplace.training.feeds import Reading
+        from devplace.training.feeds import Reading, find_layouts
         from devplace.training.fitting import Course
 
         require("images", self.images, ImageOptions | None, "a devplace.data.ImageOptions")
-        reading = Reading(self.images or ImageOptions(), self._pad, self._batched, self._augment, self._workers)
+        layouts = find_layouts(source, self.settings)
+        reading = Reading(
+            self.images or ImageOptions(), self._pad, self._batched, self._augment, self._workers, layouts
+        )
         return Course(self._job, source, self.data, self.eval_data, reading, communicator)
 
     def _check_validation(self) -> None:

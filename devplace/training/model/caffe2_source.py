@@ -12,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
+from devplace.data.layouts import SampleLayout
 from devplace.data.samples import Samples
 from devplace.editing import strip_training
 from devplace.errors import ConversionError, DevplaceWarning, TrainingError, UsageError
@@ -28,6 +29,7 @@ from devplace.net.roles.training_nets import TrainingNet, without_frees
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.model.caffe2_nets import one_replica, with_trained_weights
+from devplace.training.model.layouts import of_net
 from devplace.training.model.source import Forward, Labelled
 from devplace.training.model.trainable import Trainable
 from devplace.training.model.verifying import require_outputs, run
@@ -106,6 +108,9 @@ class Caffe2Source:
         ranks = {name: None if shape is None else len(shape) for name, (_, shape) in plan.inputs.items()}
         return {name: ranks.get(name) for name in self._in_order([*plan.inputs, *plan.unknown_inputs], outputs)}
 
+    def layouts(self) -> dict[str, SampleLayout]:
+        return of_net(self._model.net.ops, self._flow)
+
     def inputs(self, outputs: Sequence[str], samples: Samples, given: InputSpecs) -> dict[str, TensorSpec]:
         # An init net often fills an input with a dummy, which must not pass for a weight.
         dummies = {blob: (None, None) for blob in self._free(outputs) if blob in self.weights and samples.has(blob)}
@@ -121,6 +126,7 @@ class Caffe2Source:
                 chosen[name] = (np.float32 if stored.dtype.kind == "f" else stored.dtype, stored.shape)
             else:
                 is_taken = _flattens_to(stored, wanted) or self._is_looked_up(name, stored)
+                is_taken |= not samples.layouts[name].is_plain and _has_the_sizes(stored, wanted)
                 chosen[name] = (wanted.dtype, stored.shape if is_taken else wanted.shape)
         found = infer_signature(self._model, {**dummies, **chosen}, outputs).inputs
         specs = {name: found[name] for name in names}
@@ -278,7 +284,16 @@ def _dynamic(spec: TensorSpec, wanted: TensorSpec | None) -> TensorSpec:
     """With every size dynamic that the net's weights do not fix."""
     shape = spec.shape or ()
     fixed = wanted.shape if wanted and wanted.shape and len(wanted.shape) == len(shape) else [None] * len(shape)
-    return spec._replace(shape=(*shape[:1], *(size if isinstance(size, int) else None for size in fixed[1:])))
+    sizes = zip(shape, fixed, strict=True)
+    return spec._replace(
+        shape=tuple(own if isinstance(own, str) else x if isinstance(x, int) else None for own, x in sizes)
+    )
+
+
+def _has_the_sizes(stored: TensorSpec, wanted: TensorSpec) -> bool:
+    """What the net seems to take may have its batch elsewhere, or lack an axis of size 1."""
+    sizes = [[size for size in spec.shape or () if isinstance(size, int) and size != 1] for spec in (stored, wanted)]
+    return set(sizes[1]) <= set(sizes[0])
 
 
 def _flattens_to(stored: TensorSpec, wanted: TensorSpec) -> bool:

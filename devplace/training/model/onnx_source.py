@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
+from devplace.data.layouts import SampleLayout
 from devplace.data.preprocessing import read_preprocessing
 from devplace.data.samples import Samples
 from devplace.devices import Generator
@@ -19,12 +20,13 @@ from devplace.graph.opsets import to_current_opset
 from devplace.net import Net
 from devplace.tensors import Array, InputSpecs, TensorSpec
 from devplace.training.model.adapter_files import with_adapters, write_adapters
+from devplace.training.model.layouts import of_graph
 from devplace.training.model.preparing import prepare
 from devplace.training.model.source import ADAPTERS, Forward, Labelled
 from devplace.training.model.stored import Adapter, StoredModel
 from devplace.training.model.trainable import Trainable
 from devplace.training.model.verifying import cut, require_outputs, run
-from devplace.training.passes.batch import BATCH, declared_batch, free_batch
+from devplace.training.passes.batch import BatchAxes, declared_batch, free_batch
 from devplace.training.passes.shapes import large_weights
 from devplace.training.passes.unfolding import with_derived
 from devplace.training.settings import Settings
@@ -47,6 +49,7 @@ class OnnxSource:
         self._model, self.catalogue = self._prepared.model, self._prepared.weights
         self._values = ir.convenience.create_value_mapping(self._model.graph, include_subgraphs=False)
         self._mixes_samples = False
+        self._axes: BatchAxes = {}
         self.outputs = [value.name or "" for value in self._model.graph.outputs]
         stored = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False)
         self.blobs: Collection[str] = {name: None for name in self._values if name in stored}
@@ -65,12 +68,17 @@ class OnnxSource:
         inputs = cut(self._model, outputs).graph.inputs
         return {value.name or "": None if value.shape is None else len(value.shape) for value in inputs}
 
+    def layouts(self) -> dict[str, SampleLayout]:
+        return of_graph(self._model.graph)
+
     def inputs(self, outputs: Sequence[str], samples: Samples, given: InputSpecs) -> dict[str, TensorSpec]:
         if given:
             raise UsageError(f"{self.name} declares its own inputs. Leave `inputs=` out.")
         g = Builder()
         specs = {value.name or "": g.wrap(value).spec for value in cut(self._model, outputs).graph.inputs}
-        return {name: TensorSpec(dtype, shape and (BATCH, *shape[1:])) for name, (dtype, shape) in specs.items()}
+        layouts = {name: samples.layouts[name] for name in specs}
+        self._axes = {name: None if layout.lengths else layout.axis for name, layout in layouts.items()}
+        return {name: layouts[name].fed_spec(layouts[name].by_sample(spec)) for name, spec in specs.items()}
 
     def image_options(self, given: ImageOptions) -> ImageOptions:
         return given.over(read_preprocessing(self.weights.model.metadata_props, self.name).images)
@@ -81,8 +89,10 @@ class OnnxSource:
             if value.shape is None and (shape := inputs[value.name or ""].shape) is not None:
                 value.shape = ir.Shape(shape)
         changing = {name for name, weight in self.catalogue.items() if weight.kind == "weight"}
-        model, self._mixes_samples, obstacle = free_batch(model, changing, _evaluate)
-        fixed = (declared_batch(model) or 0, f"its batch size is built into {obstacle}") if obstacle else None
+        model, self._mixes_samples, obstacle = free_batch(model, changing, _evaluate, self._axes)
+        fixed = (
+            (declared_batch(model, self._axes) or 0, f"its batch size is built into {obstacle}") if obstacle else None
+        )
         return Forward(model, self.catalogue, fixed)
 
     def require_savable(self, trainable: Trainable, outputs: Sequence[str]) -> None:
@@ -105,10 +115,12 @@ class OnnxSource:
         outputs = {name: np.asarray(array) for name, array in outputs.items() if name in self.blobs}
         model = cut(model, outputs)
         batch = {value.name: batch[value.name] for value in model.graph.inputs if value.name and value.name in batch}
-        size, count = declared_batch(model), max(map(len, batch.values()), default=0)
+        counts = (x.shape[axis] for name, x in batch.items() if (axis := self._axes.get(name, 0)) is not None)
+        size, count = declared_batch(model, self._axes), max(counts, default=0)
         if size not in (None, count):
-            if self._mixes_samples or any(array.shape[:1] != (count,) for array in outputs.values()):
-                model = free_batch(to_current_opset(model), (), _evaluate).model
+            is_plain = set(self._axes.values()) <= {0} and all(x.shape[:1] == (count,) for x in outputs.values())
+            if self._mixes_samples or not is_plain:
+                model = free_batch(to_current_opset(model), (), _evaluate, self._axes).model
             else:  # The file keeps its fixed batch, which these samples fill.
                 rows = np.arange(size or 0) % count
                 batch, outputs = ({name: np.asarray(x)[rows] for name, x in each.items()} for each in (batch, outputs))

@@ -8,6 +8,7 @@ import onnx
 import onnx_ir as ir
 
 from devplace.data import ImageOptions
+from devplace.data.layouts import SampleLayout
 from devplace.data.samples import Samples
 from devplace.files import ONNX_MODEL
 from devplace.net import Model, Net
@@ -22,7 +23,7 @@ SAVED_FILES = (ONNX_MODEL, f"{ONNX_MODEL}.data", ADAPTERS, "predict_net.pb", "in
 
 class Forward(NamedTuple):
     model: ir.Model
-    """In inference mode and opset 21, with no half precision. The first axis of each input is the batch, `N`."""
+    """In inference mode and opset 21, with no half precision. The batch axis of each input is `N`."""
     weights: Mapping[str, Weight]
     """What is known of its float initializers. Any other is a constant."""
     fixed_batch: tuple[int, str] | None = None
@@ -65,6 +66,9 @@ class Source(Protocol):
 
     def input_ranks(self, outputs: Sequence[str]) -> dict[str, int | None]:
         """The inputs that `outputs` need, in the model's order, with their ranks where the model tells them."""
+
+    def layouts(self) -> dict[str, SampleLayout]:
+        """How the samples lie in its inputs, where the model tells."""
 
     def inputs(self, outputs: Sequence[str], samples: Samples, given: InputSpecs) -> dict[str, TensorSpec]:
         """What `outputs` need to be fed with. `given` and `samples` tell what the model leaves open."""

@@ -13,6 +13,7 @@ from devplace.training import losses
 from devplace.training.objective.heads import SIGMOID, SOFTMAX, Head, axes_of_probabilities
 from devplace.training.objective.terms import BCE, CROSS_ENTROPY, L1, MSE
 from devplace.training.objective.traced import Tape, Traced
+from devplace.training.passes.shapes import sample_count
 from devplace.training.settings import Settings
 
 _TINY = float(np.finfo(np.float32).tiny)
@@ -47,7 +48,7 @@ def infer_kind(head: Head, target: Target) -> str:
 
 
 def attach(kind: str, head: Head, target: Target, tape: Tape, settings: Settings) -> Attached:
-    samples = tape.g.wrap(tape.g.model.graph.inputs[0]).dim(0)
+    samples = sample_count(tape.g)
     said = [f"the samples lie along axis {head.batch_axis}"] if head.batch_axis else []
     options: dict[str, Any] = {}
     is_class_numbers, scores, is_behind = False, head.output, False

@@ -19,6 +19,7 @@ from devplace.training.objective.heads import Head, last_operator
 from devplace.training.objective.means import means_of, ratio
 from devplace.training.objective.terms import BCE, CROSS_ENTROPY, FUNCTION, INFERRED, OWN, Term
 from devplace.training.objective.traced import Tape, TargetCheck, Traced
+from devplace.training.passes.shapes import sample_count
 from devplace.training.probe import Probe
 from devplace.training.settings import Settings
 
@@ -89,7 +90,7 @@ def build_objective(
         ]
         g.model.graph.sort()
         means = means_of(g.op("Sum", *scaled) if len(scaled) > 1 else scaled[0], weights, sizes_vary=columns.sizes_vary)
-        samples = g.wrap(g.model.graph.inputs[0]).dim(0)
+        samples = sample_count(g)
         counts = [samples if mean.over is None else mean.over for mean in means]
         g.output(
             MEANS,

@@ -62,7 +62,8 @@ def find_target(samples: Samples, inputs: Mapping[str, Any]) -> str:
     spare = [name for name in samples.columns if name not in fed]
     if likely := [name for name in _TARGET_NAMES if name in spare] or (spare if len(spare) == 1 else []):
         return likely[0]
-    samples.fit(inputs)  # If the inputs are missing too, that is the better message.
+    # If the inputs are missing too, that is the better message.
+    samples.fit({name: samples.layouts[name].by_sample(spec) for name, spec in inputs.items()})
     raise DataError(
         f"cannot tell which array of {samples.name} the net should predict: it has {listed(samples.columns)}. "
         "Name one `label`, or choose one with `target=`."

@@ -4,7 +4,7 @@ The batch is followed from the inputs through every node, also where it shares a
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -27,6 +27,8 @@ _TO_THE_END = np.iinfo(np.int32).max
 
 Axes = Sequence[int | None]
 """The batch axis of each output of a node."""
+BatchAxes = Mapping[str, int | None]
+"""That of each input, by default 0. None for ragged values, whose number is not in step with the samples."""
 Evaluate = Callable[[ir.Model, ir.Value], Array | None]
 """The content of a value of the model, if it needs no input."""
 
@@ -38,17 +40,22 @@ class Freed(NamedTuple):
     """Why the batch must stay fixed, in which case `model` is the one that was given."""
 
 
-def declared_batch(model: ir.Model) -> int | None:
-    firsts = (value.shape[0] for value in model.graph.inputs if value.shape and not value.is_initializer())
-    return next((dim for dim in firsts if isinstance(dim, int) and dim > 0), None)
+def declared_batch(model: ir.Model, axes: BatchAxes) -> int | None:
+    sizes = (dims(value)[axis] for value, axis in _batched(model, axes).items())
+    return next((size for size in sizes if isinstance(size, int) and size > 0), None)
 
 
-def free_batch(model: ir.Model, weights: Collection[str], evaluate: Evaluate) -> Freed:
-    """The model with the first axis of every input named `BATCH`. `weights` may change, so they repeat nothing."""
-    if (size := declared_batch(model)) is None:
-        _name_batch(model)
+def _batched(model: ir.Model, axes: BatchAxes) -> dict[ir.Value, int]:
+    inputs = (value for value in model.graph.inputs if value.shape and not value.is_initializer())
+    return {value: axis % rank(value) for value in inputs if (axis := axes.get(value.name or "", 0)) is not None}
+
+
+def free_batch(model: ir.Model, weights: Collection[str], evaluate: Evaluate, axes: BatchAxes) -> Freed:
+    """The model with the batch axis of every input named `BATCH`. `weights` may change, so they repeat nothing."""
+    if (size := declared_batch(model, axes)) is None:
+        _name_batch(model, _batched(model, axes))
         return Freed(model)
-    walk = _Walk(model.clone(), size, weights, evaluate)
+    walk = _Walk(model.clone(), size, weights, evaluate, axes)
     for node in walk.nodes:
         try:
             walk.follow(node)
@@ -57,15 +64,14 @@ def free_batch(model: ir.Model, weights: Collection[str], evaluate: Evaluate) ->
     return Freed(walk.finish(), walk.mixes_samples)
 
 
-def _name_batch(model: ir.Model) -> None:
-    inputs = [value for value in model.graph.inputs if value.shape]
-    renamed = {BATCH: f"{BATCH}_"} | {str(dims(value)[0]): BATCH for value in inputs if dims(value)[0]}
+def _name_batch(model: ir.Model, inputs: Mapping[ir.Value, int]) -> None:
+    renamed = {BATCH: f"{BATCH}_"} | {str(dims(x)[axis]): BATCH for x, axis in inputs.items() if dims(x)[axis]}
     for graph in model.graphs():
         for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
             if value.shape:
                 value.shape = ir.Shape([renamed.get(str(size), size) for size in value.shape])
-    for value in inputs:
-        _set_size(value, 0, BATCH)
+    for value, axis in inputs.items():
+        _set_size(value, axis, BATCH)
 
 
 def _set_size(value: ir.Value, axis: int, size: int | str | None) -> None:
@@ -76,19 +82,22 @@ def _set_size(value: ir.Value, axis: int, size: int | str | None) -> None:
 class _Walk:
     """Values keep the shapes of the fixed batch until `finish`."""
 
-    def __init__(self, model: ir.Model, size: int, weights: Collection[str], evaluate: Evaluate) -> None:
+    def __init__(
+        self, model: ir.Model, size: int, weights: Collection[str], evaluate: Evaluate, axes: BatchAxes
+    ) -> None:
         self._model, self._size, self._weights, self._evaluate = model, size, weights, evaluate
-        inputs = [value for value in model.graph.inputs if value.shape]
-        for value in inputs:
-            _set_size(value, 0, size)
+        inputs = _batched(model, axes)
+        for value, axis in inputs.items():
+            _set_size(value, axis, size)
         self._g, self._splicer = Builder.from_model(model), Splicer(model)
         self.nodes = list(model.graph)
-        self._rows = Rows(model.opset_imports[""], dict.fromkeys(inputs, 0))
+        self._rows = Rows(model.opset_imports[""], {value: inputs[value] for value in inputs})
         self._outer: dict[ir.Value | None, int] = dict.fromkeys(inputs, 1)
         """How often the whole batch is repeated along its axis: 1, unless positions and samples share the axis."""
         self._sums: set[ir.Value | None] = set()
         """Sums over the batch, and what came of them."""
-        self._count = self._splicer.before(self.nodes[0], "Shape", inputs[0], end=1)
+        first, axis = next(iter(inputs.items()))
+        self._count = self._splicer.before(self.nodes[0], "Shape", first, start=axis, end=axis + 1)
         self.mixes_samples = False
 
     def follow(self, node: ir.Node) -> None:

@@ -16,6 +16,7 @@ from devplace.graph.cleanup import subgraphs
 from devplace.graph.nodes import describe, lineage
 from devplace.training.passes.batch import BATCH
 from devplace.training.passes.nesting import carry, inner_nodes
+from devplace.training.passes.shapes import declared_count, sample_count
 
 PLACE = "training/place"
 """The input that holds the step, and how many of its samples come before this batch."""
@@ -34,7 +35,7 @@ class Dropout(NamedTuple):
 
 def find_dropouts(g: Builder, outputs: Sequence[str]) -> list[Dropout]:
     """Those of these Dropout nodes that drop anything, in a graph whose batch is dynamic unless it must be fixed."""
-    found, batch = [], g.wrap(g.model.graph.inputs[0]).shape[0]
+    found, batch = [], declared_count(g)
     for name in outputs:
         node = _node_of(g[name])
         given = node.inputs[1] if len(node.inputs) > 1 else None
@@ -59,7 +60,7 @@ def apply_dropouts(g: Builder, dropouts: Sequence[Dropout], generator: Generator
     """Replace these Dropout nodes by products with masks."""
     if not dropouts:
         return
-    samples, place = g.wrap(g.model.graph.inputs[0]).dim(0), g.input(PLACE, np.int64, [2])
+    samples, place = sample_count(g), g.input(PLACE, np.int64, [2])
     first, chosen = place.gather(1), {each.output: (index, each) for index, each in enumerate(dropouts)}
 
     def apply_in(graph: ir.Graph, draw: Value) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from devplace.graph import Builder
+from devplace.graph import Builder, Size, Value
 from devplace.tensors import Array, Dim
 
 # A smaller constant is worth its copy in a session, which folds and repacks it.
 _SHARED_FROM_BYTES = 256 << 10
+_BATCH_AXIS = "devplace.batch_axis"
 
 
 def with_shapes(
@@ -34,6 +35,28 @@ def with_shapes(
     graph.outputs.clear()
     graph.outputs.extend(values[name] for name in dict.fromkeys(outputs))
     return Builder.from_model(model)
+
+
+def mark_batch(value: ir.Value, axis: int) -> None:
+    """Make this input the one that counts the samples, also in copies of its graph."""
+    value.metadata_props[_BATCH_AXIS] = str(axis)
+
+
+def _batch_of(g: Builder) -> tuple[Value, int]:
+    """The input that counts the samples, and the axis along which it does."""
+    inputs = g.model.graph.inputs
+    value = next((value for value in inputs if _BATCH_AXIS in value.metadata_props), inputs[0])
+    return g.wrap(value), int(value.metadata_props.get(_BATCH_AXIS, 0))
+
+
+def sample_count(g: Builder) -> Size:
+    value, axis = _batch_of(g)
+    return value.dim(axis)
+
+
+def declared_count(g: Builder) -> Dim:
+    value, axis = _batch_of(g)
+    return value.shape[axis]
 
 
 def as_inputs(model: ir.Model, names: Iterable[str]) -> None:

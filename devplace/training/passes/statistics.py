@@ -10,6 +10,7 @@ from devplace.graph import Builder, Value
 from devplace.graph.nodes import lineage
 from devplace.graph.splicing import Splicer
 from devplace.training.passes.nesting import carry, inner_nodes
+from devplace.training.passes.shapes import declared_count
 from devplace.tuning import BatchStatistics
 
 _ONNX_MOMENTUM = 0.9
@@ -86,6 +87,6 @@ def _carried(g: Builder, moments: Mapping[ir.Node, Value], graph: ir.Graph, runn
 
 def lone_value_norms(g: Builder, batch_norms: Collection[str]) -> frozenset[str]:
     """Those of these batch norms to which one sample gives one value for each channel, and so no variance."""
-    batch = g.wrap(g.model.graph.inputs[0]).shape[0]
+    batch = declared_count(g)
     shapes = {name: g[name].known_shape for name in batch_norms}
     return frozenset(name for name, shape in shapes.items() if shape and shape[0] == batch and set(shape[2:]) <= {1})
