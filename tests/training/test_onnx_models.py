@@ -218,3 +218,22 @@ def test_a_momentum_that_never_updates_the_statistics_is_pointed_out():
     text = "m (float[N, 3] x) => (float[N, 3] y) { y = BatchNormalization<momentum = 1.0>(x, s, b, m, v) }"
     with pytest.warns(DevplaceWarning, match="never updated"):
         roles_of(model_of(text, s=(3,), b=(3,), m=(3,), v=np.ones(3, "f")))
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "is_trained"),
+    [
+        ("policy.log_std", 3, True),
+        ("block.0.alpha", 1, True),
+        ("rotary.inv_freq", 3, False),
+        ("onnx::Mul_12", 1, False),
+        ("_v_12", 1, False),
+        ("ortshared_1_1_3_0_token_4", 3, False),
+        ("/block/Constant_2_output_0", 3, False),
+    ],
+)
+def test_the_names_in_a_file_of_the_torchscript_exporter(name, size, is_trained):
+    model = model_of("m (float[N, 6] x) => (float[N, 3] y) { h = MatMul(x, w) y = Mul(h, f) }", w=(6, 3), f=(size,))
+    model.producer_name = "pytorch"
+    model.graph.initializer[1].name = model.graph.node[1].input[1] = name
+    assert (roles_of(model)[name].status == "trained") == is_trained

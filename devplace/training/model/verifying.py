@@ -41,7 +41,7 @@ def run(model: ir.Model, batch: Mapping[str, Array]) -> dict[str, Array]:
     weights = large_weights(model)  # A session would make copies of these.
     as_inputs(model, weights)
     program, given = Program.of(model, threads=1, spin=False, pooled=True), {**batch, **weights}
-    return program.run({name: np.require(given[name], spec.dtype, "CA") for name, spec in program.inputs.items()})
+    return program.run({name: np.require(given[name], spec.dtype, ["C", "A"]) for name, spec in program.inputs.items()})
 
 
 def require_outputs(what: object, model: ir.Model, batch: Mapping[str, Array], expected: Mapping[str, Array]) -> None:

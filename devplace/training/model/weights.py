@@ -21,12 +21,12 @@ _LAYERS = frozenset(
     """BatchNormalization Conv ConvTranspose GRU Gemm GroupNormalization InstanceNormalization LSTM LayerNormalization
     MatMul PRelu RMSNormalization RNN""".split()
 )
-# Tools that simplify a model make initializers of its Constant nodes.
-_CONSTANT_NAME = re.compile(r".*/Constant(OfShape)?(_\d+)?_output_0|val_\d+")
+# Tools that simplify or optimize a model make initializers of its Constant nodes.
+_CONSTANT_NAME = re.compile(r".*/Constant(OfShape)?(_\d+)?_output_0|ortshared_.*")
 _BUFFER_NAME = re.compile(
-    r"(.*[._])?(inv_freq|(cos|sin)_(cached?|table)|masked_bias|mask|anchors?|anchor_grid|mean|std)"
+    r"(.*[._])?(inv_freq|(cos|sin)_(cached?|table)|masked_bias|mask|anchors|anchor_grid)|(.*\.)?(pixel_)?(mean|std)"
 )
-_MODULE_PATH = re.compile(r"[A-Za-z_]\w*(\.\w+)*")
+_AUTHORS_NAME = re.compile(r"[A-Za-z]\w*(\.\w+)*(?<!\d)")  # Tools number the names that they make.
 _MASKED_BELOW = -1e4
 
 
@@ -131,15 +131,18 @@ def _sign_of_a_constant(value: ir.Value, has_pytorch_names: bool) -> str:
         return f"a setting of {next(iter(uses)).node.op_type}"
     if _is_group_norm_dummy(value):
         return "the fixed scale or bias inside a group norm"
-    if "/Constant" in name and _CONSTANT_NAME.fullmatch(name):
+    if _CONSTANT_NAME.fullmatch(name) and not _is_in_layer(value):
         return "it was a Constant node"
-    if any(node.op_type in _LAYERS and position for node, position in uses):
+    if value.graph and name.endswith("_scale") and f"{name[:-6]}_quantized" in value.graph.initializers:
+        return "the scale of a quantised weight"
+    if _is_in_layer(value):
         return ""
     if _BUFFER_NAME.fullmatch(name):
         return "it is named like a buffer"
     if value.const_value.size == 1:
-        is_named = has_pytorch_names and (_MODULE_PATH.fullmatch(name) or pytorch.is_anonymous(value))
-        is_weight = "bias" in name or (is_named and not _CONSTANT_NAME.fullmatch(name) and _is_moderate(value))
+        # The TorchScript exporter writes the numbers in a model's code as Constant nodes, and its tensors by name.
+        is_traced = has_pytorch_names and not any((node.name or "").startswith("node_") for node, _ in uses)
+        is_weight = "bias" in name or (is_traced and _AUTHORS_NAME.fullmatch(name) and _is_moderate(value))
         return "" if is_weight else "a single number outside a layer"
     if all(node.op_type in ("Gather", "Transpose") for node, _ in uses) and not pytorch.is_anonymous(value):
         return ""  # An embedding, which is too large to look through.
@@ -153,6 +156,10 @@ def _sign_of_a_constant(value: ir.Value, has_pytorch_names: bool) -> str:
     if array.size <= 4 and all(node.op_type in ("Sub", "Div") and _is_raw(node.inputs[0]) for node, _ in uses):
         return "it normalises the input"
     return ""
+
+
+def _is_in_layer(value: ir.Value) -> bool:
+    return any(node.op_type in _LAYERS and position for node, position in value.uses())
 
 
 def _is_moderate(value: ir.Value) -> bool:
