@@ -80,24 +80,17 @@ def _with_differentiable_nodes(model: ir.Model, output: str, wrt: Collection[str
     for variable in variables:
         if variable.graph is not None and variable.graph is not model.graph:
             _move_to_main_graph(variable, model.graph)
-    varying = between(variables, [values[output]] if output in values else [])
-    aside = {
-        node
-        for node in model.graph.all_nodes()
-        if varying.isdisjoint(node.outputs) or varying.isdisjoint(values_read(node))
-    }
-
-    def inline(node: ir.Node) -> bool:
-        return node not in aside and (rule_of(node) is None or _may_be_simplified(node))
-
-    return Builder.from_model(model, inline=inline)
+    candidates = list(filter(_needs_definition, model.graph.all_nodes()))
+    varying = between(variables, [values[output]] if output in values and candidates else [])
+    aside = {node for node in candidates if varying.isdisjoint(node.outputs) or varying.isdisjoint(values_read(node))}
+    return Builder.from_model(model, inline=lambda node: node not in aside and _needs_definition(node))
 
 
-def _may_be_simplified(node: ir.Node) -> bool:
-    """Though it has a rule. Its definition declines where it does no better."""
+def _needs_definition(node: ir.Node) -> bool:
+    """Some have a rule too. Their definition declines where it does no better."""
     if operator_of(node) in ("AveragePool", "Conv", "MaxPool"):
         return node.attributes.get_string("auto_pad", "").startswith("SAME")
-    return operator_of(node) in ("ConcatFromSequence", "If", "SequenceAt")
+    return rule_of(node) is None or operator_of(node) in ("ConcatFromSequence", "If", "SequenceAt")
 
 
 def _warn_if_held_constant(variable: ir.Value) -> None:

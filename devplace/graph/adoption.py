@@ -13,7 +13,7 @@ from devplace.errors import GraphError
 from devplace.graph import inference, metadata, operands
 from devplace.graph.cleanup import disconnect, subgraphs
 from devplace.graph.control import common_spec, exact_spec, stacked_spec
-from devplace.graph.definitions import define
+from devplace.graph.derivatives import attached_rule
 from devplace.graph.nodes import attributes_of, describe, operator_of, values_read
 from devplace.graph.symbols import UNNAMED
 from devplace.graph.value import SequenceSpec, Value
@@ -141,6 +141,8 @@ class Adoption:
         return max(turns, 0) if isinstance(turns, int) else turns
 
     def _scan(self, node: ir.Node) -> None:
+        if attached_rule(node) is not None:
+            return  # We built it with its shapes, and nothing will look into its body.
         [body] = subgraphs(node)
         settings, inputs = attributes_of(node), self._wrapped(node.inputs)
         first = len(inputs) - settings["num_scan_inputs"]
@@ -219,13 +221,11 @@ class Adoption:
     @contextlib.contextmanager
     def _declaring(self, node: ir.Node) -> Iterator[None]:
         """After the block, the shapes that the file declared for the node's outputs fill the gaps."""
-        declared = [_declared_shape(output) for output in node.outputs]
+        declared = [(output, output.shape) for output in node.outputs if output.shape is not None]
         yield
-        if any(shape is not None for shape in declared):
-            settled = self.sizes_around(node)
-            for output, shape in zip(node.outputs, declared, strict=True):
-                if output.type is not None:
-                    self._reconcile(self._g.wrap(output), shape, settled)
+        for output, shape in declared:
+            if output.type is not None and not (self._g.wrap(output).is_static and shape.is_static()):
+                self._reconcile(self._g.wrap(output), _sizes(shape), self.sizes_around(node))
 
     def _reconcile(self, value: Value, declared: Sequence[Dim] | None, settled: Collection[Dim]) -> None:
         if declared is None or value.items is not None or len(value.known_shape or declared) != len(declared):
@@ -263,6 +263,12 @@ class Adoption:
         return [self._g.wrap(value) for value in values if value is not None]
 
 
+def define(g: Builder, node: ir.Node) -> Sequence[Value | None] | None:
+    from devplace.graph import definitions  # Most models need none of them.
+
+    return definitions.define(g, node)
+
+
 def declared_spec(value: ir.Value) -> TensorSpec | None:
     if value.dtype is None:
         return None
@@ -272,9 +278,11 @@ def declared_spec(value: ir.Value) -> TensorSpec | None:
 
 
 def _declared_shape(value: ir.Value) -> tuple[Dim, ...] | None:
-    if value.shape is None:
-        return None
-    dims = (dim if isinstance(dim, int) else dim.value for dim in value.shape)
+    return None if value.shape is None else _sizes(value.shape)
+
+
+def _sizes(shape: ir.Shape) -> tuple[Dim, ...]:
+    dims = (dim if isinstance(dim, int) else dim.value for dim in shape)
     return tuple(None if dim in (-1, "", UNNAMED) else dim for dim in dims)
 
 

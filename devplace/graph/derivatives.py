@@ -1,13 +1,18 @@
 """What a gradient rule sees. It lies below both `autodiff` and the rewrites that bring rules of their own."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import onnx_ir as ir
 
 from devplace.errors import GraphError
-from devplace.graph.builder import Builder
 from devplace.graph.value import Value
+
+if TYPE_CHECKING:
+    from devplace.graph.builder import Builder
 
 Gradients = Sequence[Value | None]
 """One for each input of a node. None, or no entry, stands for no gradient."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import ChainMap
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
@@ -22,6 +23,8 @@ from devplace.tensors import Array, Dim, TensorSpec
 
 if TYPE_CHECKING:
     from devplace.graph.builder import Builder
+
+_data_type = functools.cache(ir.DataType.from_numpy)
 
 
 class Ledger:
@@ -82,15 +85,20 @@ class Ledger:
 
     def refine(self, value: Value, shape: Sequence[Dim]) -> Value:
         """Record what the caller knows of a shape and inference cannot tell. None says nothing of a size."""
+        if value.known_shape == shape:
+            return value
         known = self._symbolic([None] * len(shape)) if value.known_shape is None else value.known_shape
         clashes = (isinstance(a, int) and isinstance(b, int) and a != b for a, b in zip(known, shape, strict=False))
         if len(known) != len(shape) or any(clashes):
             raise GraphError(f"{value.spec} does not have the shape {list(shape)} that is needed")
-        value.known_shape = tuple(
-            old if new is None or isinstance(old, int) or (isinstance(new, str) and old[:1] != UNNAMED) else new
-            for old, new in zip(known, shape, strict=True)
+        before, value.known_shape = (
+            value.known_shape,
+            tuple(
+                old if new is None or isinstance(old, int) or (isinstance(new, str) and old[:1] != UNNAMED) else new
+                for old, new in zip(known, shape, strict=True)
+            ),
         )
-        if not value.ir.is_graph_input():
+        if value.known_shape != before and not value.ir.is_graph_input():
             _write_type(value)
         return value
 
@@ -124,10 +132,11 @@ class Ledger:
         elements: Sequence[Dim] | None,
     ) -> None:
         """Record what the symbols among a node's inputs say about its results."""
-        computed = shapes.computed_shapes(self.symbols, op_type, values, settings, len(results))
-        for result, shape in zip(results, computed, strict=False):
-            if shape is not None:
-                self.refine(result, shape)
+        if not all(result.is_static for result in results):
+            computed = shapes.computed_shapes(self.symbols, op_type, values, settings, len(results))
+            for result, shape in zip(results, computed, strict=False):
+                if shape is not None:
+                    self.refine(result, shape)
         if elements is not None:
             results[0].elements = self._symbolic(elements)
 
@@ -242,8 +251,8 @@ def is_interface(value: ir.Value, graph: ir.Graph) -> bool:
 
 
 def _write_type(value: Value) -> None:
-    shape = value.spec.shape
-    tensor = ir.TensorType(ir.DataType.from_numpy(value.dtype))
+    shape = value.known_shape if value.is_static else value.spec.shape
+    tensor = ir.TensorType(_data_type(value.dtype))
     value.ir.type = tensor if value.items is None else ir.SequenceType(tensor)
     value.ir.shape = None if shape is None else ir.Shape(shape)
 

@@ -7,7 +7,6 @@ from onnx_ir.passes.common import InlinePass
 
 from devplace.errors import GraphError
 from devplace.graph.builder import IR_VERSION, OPSET
-from devplace.graph.inlining import inline_newer_operators
 from devplace.graph.nodes import describe, operator_of
 from devplace.graph.old_operators import keep_rounding_of_resize, modernise, without_ceil_mode
 
@@ -36,6 +35,8 @@ def to_current_opset(model: ir.Model) -> ir.Model:
         if version == 10:
             keep_rounding_of_resize(model)
     elif version > OPSET:
+        from devplace.graph.inlining import inline_newer_operators
+
         inline_newer_operators(model, version)
     model.opset_imports[""] = OPSET
     if version > OPSET or any(map(_may_drop_a_window, model.graph.all_nodes())):

@@ -64,6 +64,11 @@ class Value:
         return len(self.shape)
 
     @property
+    def is_static(self) -> bool:
+        """Whether all its sizes are numbers."""
+        return self.known_shape is not None and str not in map(type, self.known_shape)
+
+    @property
     def spec(self) -> TensorSpec:
         """The type and shape as users see them."""
         if self.known_shape is None:

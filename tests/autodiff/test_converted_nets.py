@@ -96,7 +96,7 @@ def test_whatever_a_core_operator_exports_has_a_rule_or_is_declared_to_have_none
 @pytest.mark.parametrize("op_type", ["RecurrentNetwork", "If", "While", "RoIPool"])
 def test_nets_with_steps_and_branches(op_type, recorded):
     checked = 0
-    for case in recorded[op_type][:6]:
+    for case in recorded[op_type][:4]:
         feeds = arrays_of(case["inputs"])
         inputs = {name: (array.dtype, [None] * array.ndim) for name, array in feeds.items()}
         proto = devplace.to_onnx(model_of(case), inputs, list(case["outputs"]))

@@ -115,7 +115,7 @@ def reciprocal(step: Step, x: Value) -> Gradients:
 
 @rule("Sqrt")
 def square_root(step: Step, x: Value) -> Gradients:
-    return [_over(step.dy * 0.5, step.y)]
+    return [_over(step.dy * 0.5, step.y, x)]
 
 
 @rule("Exp")
@@ -125,7 +125,7 @@ def exponential(step: Step, x: Value) -> Gradients:
 
 @rule("Log")
 def logarithm(step: Step, x: Value) -> Gradients:
-    return [_over(step.dy, x)]
+    return [_over(step.dy, x, x)]
 
 
 @rule("Erf")
@@ -188,6 +188,10 @@ def inverse_hyperbolic_tangent(step: Step, x: Value) -> Gradients:
     return [step.dy / (1 - x * x)]
 
 
-def _over(dy: Value, divisor: Value) -> Value:
+def _over(dy: Value, divisor: Value, x: Value) -> Value:
     """`dy / divisor`, which is never negative. An element that does not count gets 0, even where the divisor is 0."""
+    node = x.ir.producer()
+    epsilon = x.g.wrap(node.inputs[1]).constant if node and node.op_type == "Add" and node.inputs[1] else None
+    if epsilon is not None and epsilon.size == 1 and epsilon.item() > 0:
+        return dy / divisor  # The author has seen to it.
     return dy / (divisor + dy.equal(0).cast(dy.dtype))

@@ -11,7 +11,6 @@ from devplace.autodiff.rules.indexing import undo_gather
 from devplace.autodiff.rules.linear import matmul
 from devplace.errors import GraphError
 from devplace.graph import Value
-from devplace.graph.definitions.quantized import unpacked_weights
 from devplace.graph.derivatives import Gradients, Step
 
 
@@ -82,6 +81,8 @@ def packed_product(
     **layout: int,
 ) -> Gradients:
     """The weights are unpacked at each step, and only for as long as this one product takes."""
+    from devplace.graph.definitions.quantized import unpacked_weights
+
     if any(step.needed[1:5]):
         raise GraphError("its quantized weights and their scales have no gradient. Freeze them")
     dy, groups = step.dy, None if groups is None else _once_needed(groups, step.dy)
