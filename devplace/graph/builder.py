@@ -338,7 +338,10 @@ class Builder(Ledger):
         return next(name for name in names if name not in holders or not is_interface(holders[name], graph))
 
     def size_from_inputs(self, symbol: str) -> Value | None:
-        """A size of an adopted model, from its inputs' shapes. Asking a later value would keep that one in memory."""
+        """Internal to devplace.
+
+        A size of an adopted model, from its inputs' shapes. Asking a later value would keep that one in memory.
+        """
         terms = self.symbols.polynomial(symbol)
         sources = [self._input_sizes.get(factor) for factor in self.symbols.factors(symbol)]
         if not all(source is not None and source[0].ir.is_graph_input() for source in sources):

@@ -28,7 +28,7 @@ _data_type = functools.cache(ir.DataType.from_numpy)
 
 
 class Ledger:
-    """The part of `Builder` that transformations of whole graphs use, and that is no promise to users."""
+    """The part of `Builder` that transformations of whole graphs use."""
 
     def __init__(self, model: ir.Model) -> None:
         self.model, self.symbols = model, Symbols()
@@ -49,11 +49,11 @@ class Ledger:
 
     @property
     def graph(self) -> ir.Graph:
-        """The graph that new nodes go to."""
+        """Internal to devplace. The graph that new nodes go to."""
         return self._graph
 
     def wrap(self, value: ir.Value) -> Value:
-        """What the builder knows of a value of its model."""
+        """Internal to devplace. What the builder knows of a value of its model."""
         if value not in self._values:
             if (tensor := value.const_value) is not None and not value.is_graph_input():
                 # Reading packed weights as an array would unpack them.
@@ -71,7 +71,7 @@ class Ledger:
         return self.wrap(self._value_names.holders[name])
 
     def declare(self, value: ir.Value, spec: TensorSpec, constant: Array | None = None) -> Value:
-        """Record the type of a value, and its content where that is constant."""
+        """Internal to devplace. Record the type of a value, and its content where that is constant."""
         items = spec if isinstance(spec, SequenceSpec) else None
         shape = None if spec.shape is None or items else self._symbolic(spec.shape)
         known = self._values[value] = Value(cast("Builder", self), value, spec.dtype, shape, constant, items=items)
@@ -84,7 +84,18 @@ class Ledger:
         self._values.pop(value, None)
 
     def refine(self, value: Value, shape: Sequence[Dim]) -> Value:
-        """Record what the caller knows of a shape and inference cannot tell. None says nothing of a size."""
+        """Record what the caller knows of a shape and inference cannot tell.
+
+        Args:
+            value: The value.
+            shape: Its sizes. None says nothing of a size.
+
+        Returns:
+            The same value.
+
+        Raises:
+            GraphError: It is known to have another shape.
+        """
         if value.known_shape == shape:
             return value
         known = self._symbolic([None] * len(shape)) if value.known_shape is None else value.known_shape
@@ -105,7 +116,7 @@ class Ledger:
     def evaluate(
         self, op_type: str, values: Sequence[Value | None], settings: Mapping[str, Any], specs: Sequence[TensorSpec]
     ) -> tuple[Array | None, tuple[Dim, ...] | None]:
-        """A node's only output if it is constant, and else the sizes that it holds."""
+        """Internal to devplace. A node's only output if it is constant, and else the sizes that it holds."""
         spec = specs[0]
         if len(specs) == 1 and all(value is None or value.constant is not None for value in values):
             arrays = [None if value is None else value.constant for value in values]
@@ -131,7 +142,7 @@ class Ledger:
         settings: Mapping[str, Any],
         elements: Sequence[Dim] | None,
     ) -> None:
-        """Record what the symbols among a node's inputs say about its results."""
+        """Internal to devplace. Record what the symbols among a node's inputs say about its results."""
         if not all(result.is_static for result in results):
             computed = shapes.computed_shapes(self.symbols, op_type, values, settings, len(results))
             for result, shape in zip(results, computed, strict=False):
@@ -152,7 +163,7 @@ class Ledger:
             self._labelled.add(value)
 
     def label(self, value: Value, name: str) -> None:
-        """Give a readable name to a value that has none yet."""
+        """Internal to devplace. Give a readable name to a value that has none yet."""
         if name and value.ir not in self._labelled:
             self.name(value.ir, name)
 
@@ -165,7 +176,7 @@ class Ledger:
     def node(
         self, op_type: str, inputs: Sequence[Value | None], attributes: Sequence[ir.Attr], specs: Sequence[TensorSpec]
     ) -> list[Value]:
-        """A node exactly as given, unchecked, whose outputs have these types."""
+        """Internal to devplace. A node exactly as given, unchecked, whose outputs have these types."""
         results = [self.declare(ir.Value(), spec) for spec in specs]
         node = ir.Node(
             "",
@@ -178,7 +189,7 @@ class Ledger:
         return results
 
     def insert(self, node: ir.Node) -> None:
-        """Add a finished node under new names. An output that is named "" stays left out."""
+        """Internal to devplace. Add a finished node under new names. An output that is named "" stays left out."""
         node.metadata_props.update({**self._annotations, **node.metadata_props})
         origin = node.metadata_props.get(metadata.SOURCE_NAME) or node.metadata_props.get(metadata.SOURCE_OUTPUT)
         node.name = self._node_names.take(f"{origin}/{node.op_type}" if origin else node.op_type, node)
@@ -191,13 +202,13 @@ class Ledger:
             self._graph.insert_before(self._successor, node)
 
     def copy(self, value: Value) -> Value:
-        """A new Identity, through which nothing is folded or merged."""
+        """Internal to devplace. A new Identity, through which nothing is folded or merged."""
         [result] = self.node("Identity", [value], [], [exact_spec(value)])
         result.elements = value.elements
         return result
 
     def substitute(self, old: ir.Value, value: Value) -> Value:
-        """A copy of `value` that takes the name, the readers and the notes of `old`."""
+        """Internal to devplace. A copy of `value` that takes the name, the readers and the notes of `old`."""
         new = self.copy(value)
         if value.dtype.kind in "bi":
             new.constant = value.constant
@@ -209,7 +220,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def annotated(self, annotations: Mapping[str, str]) -> Iterator[None]:
-        """Add this metadata to the nodes built in the block. An empty text takes a key away."""
+        """Internal to devplace. Add this metadata to the nodes built in the block. An empty text takes a key away."""
         outer = self._annotations
         self._annotations = {key: text for key, text in {**outer, **annotations}.items() if text}
         try:
@@ -219,13 +230,16 @@ class Ledger:
 
     @contextlib.contextmanager
     def subgraph(self, name: str) -> Iterator[ir.Graph]:
-        """In the block, nodes, inputs and outputs go to a new graph, which can read the enclosing graphs' values."""
+        """Internal to devplace.
+
+        In the block, nodes, inputs and outputs go to a new graph, which can read the enclosing graphs' values.
+        """
         with self.inside(ir.Graph([], [], nodes=[], name=name)):
             yield self._graph
 
     @contextlib.contextmanager
     def inside(self, graph: ir.Graph) -> Iterator[None]:
-        """In the block, nodes go to the end of this subgraph."""
+        """Internal to devplace. In the block, nodes go to the end of this subgraph."""
         outer = self._graph, self._built, self._successor
         self._graph, self._built, self._successor = graph, self._built.new_child(), None
         try:
@@ -235,7 +249,7 @@ class Ledger:
 
     @contextlib.contextmanager
     def before(self, node: ir.Node) -> Iterator[None]:
-        """In the block, new nodes go before `node`, which is in the current graph."""
+        """Internal to devplace. In the block, new nodes go before `node`, which is in the current graph."""
         outer, self._successor = self._successor, node
         try:
             yield

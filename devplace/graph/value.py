@@ -197,7 +197,11 @@ class Value:
         return self.g.op("Flatten", self, axis=axis)
 
     def ravel(self) -> Value:
-        """Give all its elements as a vector."""
+        """Drop its shape.
+
+        Returns:
+            All its elements, as a vector.
+        """
         return self if self.known_shape is not None and self.rank == 1 else self.g.op("Reshape", self, [-1])
 
     def transpose(self, *perm: int) -> Value:
