@@ -81,6 +81,24 @@ def test_a_bidirectional_onnx_cell_keeps_its_lengths(cell, gates, results, runti
     assert_agrees(run_on(runtime, lowered, feeds), run_stock(proto, feeds).values())
 
 
+@pytest.mark.parametrize("runtime", OPERATORS)
+def test_a_squeeze_and_excitation_block_with_tied_weights(runtime):
+    ops = [
+        Op.make("Conv", ["x", "w"], "h", kernel=1),
+        Op.make("AveragePool", "h", "mean", global_pooling=1),
+        Op.make("Conv", ["mean", "w"], "context", kernel=1),
+        Op.make("HardSigmoid", "context", "gate", alpha=1 / 6),
+        Op.make("Mul", ["h", "gate"], "gated"),
+        Op.make("Conv", ["gate", "w"], "shift", kernel=1),
+        Op.make("Add", ["gated", "shift"], "sum"),
+        Op.make("ConvTranspose", ["sum", "w"], "y", kernel=1),
+    ]
+    model = small_model(*ops, w=(8, 8, 1, 1))
+    feeds = {"x": np.random.default_rng(0).standard_normal((2, 8, 4, 4), np.float32)}
+    expected = run_stock(to_onnx(model, fixed(feeds)), feeds).values()
+    assert_agrees(run_on(runtime, export(model, fixed(feeds), runtime=runtime), feeds), expected)
+
+
 def test_large_integers_divide_exactly_on_openvino():
     x = np.random.default_rng(0).integers(-(2**31) + 1, 2**31, 500).astype(np.int32)
     model = small_model(Op.make("Mod", "x", "y", divisor=1009, sign_follow_divisor=1))

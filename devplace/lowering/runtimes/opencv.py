@@ -149,6 +149,30 @@ def without_empty_parts(site: Site, *parts: Value) -> Lowered:
     return site.again(*kept) if 0 < len(kept) < len(parts) else None
 
 
+@FORMS.add("HardSigmoid")
+def hard_sigmoid_in_steps(site: Site, x: Value) -> Lowered:
+    """It takes any product with one for a HardSwish, also that of a squeeze-and-excitation block."""
+    return site.g.op("Clip", x * site.attributes.get("alpha", 0.2) + site.attributes.get("beta", 0.5), 0, 1)
+
+
+@FORMS.add("Add")
+def spread_before_adding(site: Site, a: Value, b: Value) -> Lowered:
+    """It fuses an Add of two images into the Conv before it, which then cannot be the one that is broadcast."""
+
+    def spread(x: Value, other: Value) -> Value:
+        is_image = len(x.known_shape or ()) == len(other.known_shape or ()) > 2 and x.constant is None
+        is_smaller = is_image and any(own == 1 != size for own, size in zip(x.shape, other.shape, strict=True))
+        return x.expand(other.dims) if is_smaller and x.dtype == np.float32 and other.constant is None else x
+
+    spread_inputs = spread(a, b), spread(b, a)
+    return None if spread_inputs == (a, b) else site.again(*spread_inputs)
+
+
+@FORMS.add("Softplus")
+def softplus_without_overflow(site: Site, x: Value) -> Lowered:
+    return site.g.op("Relu", x) + site.again(-site.g.op("Abs", x))[0]
+
+
 @FORMS.add("Clip")
 def crossed_bounds(site: Site, x: Value, low: Value | None = None, high: Value | None = None) -> Lowered:
     if low is None or high is None or low.constant is None or high.constant is None or low.constant <= high.constant:

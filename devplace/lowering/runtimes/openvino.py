@@ -186,6 +186,12 @@ def fixed_kernel(site: Site, x: Value, w: Value, *_: Value) -> None:
         raise NoFormError("it needs the shape of a convolution's weight to be fixed")
 
 
+@FORMS.add("ConvTranspose")
+def own_kernel(site: Site, x: Value, w: Value, *bias: Value) -> Lowered:
+    """A weight that a Conv reads too is laid out for only one of them."""
+    return None if w.constant is None else site.again(x, site.g.constant(w.constant, name=w.ir.name), *bias)
+
+
 @FORMS.add("Flatten")
 def flatten_of_nothing(site: Site, x: Value) -> Lowered:
     """It takes a size of 0 for the input's size."""
