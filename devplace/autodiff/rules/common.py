@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from devplace.errors import GraphError
-from devplace.graph import Value, metadata
+from devplace.graph import Size, Value, metadata
 from devplace.graph.derivatives import Rule, Step, may_be_infinite
 from devplace.registry import Registry
 
@@ -105,8 +105,10 @@ def zeros_to_ones(x: Value) -> Value:
 
 def count(x: Value, axes: list[int]) -> Value:
     """How many elements `x` has along these axes, in its own type."""
-    total = x.g.sizes([x.dim(axis) for axis in axes]).reduce("Prod")
-    return total.cast(x.dtype)
+    total: Size = 1
+    for axis in axes:
+        total = x.dim(axis) * total
+    return x.g.scalar(total).cast(x.dtype)
 
 
 def constant_integers(value: Value, what: str) -> list[int]:
