@@ -63,6 +63,8 @@ def command(
     say(f"Devices:    {_listed(summary.devices)}")
     size = format_bytes(summary.parameter_bytes)
     say(f"Parameters: {summary.parameters:,} in {len(summary.weights)} weights ({size})")
+    if summary.recipe:
+        say("\n  - ".join(["\nTraining recipe:", *map(WORDING.get(), summary.recipe)]))
     trouble = "ONNX's checker finds fault with it" if summary.facts else "It does not convert as it is"
     for title, findings in (("Misplaced blobs", summary.misplaced), (trouble, summary.problems)):
         if findings:
@@ -102,4 +104,5 @@ def _report(summary: "Summary") -> dict[str, object]:
         "misplaced": summary.misplaced,
         "problems": list(map(WORDING.get(), summary.problems)),
         "facts": summary.facts,
+        "recipe": list(map(WORDING.get(), summary.recipe)),
     }

@@ -73,7 +73,7 @@ def command(
     ] = None,
     seed: Annotated[Whole, _data("--seed", "N", "For random fills, shuffling and dropout. Default: 0.")] = None,
     optimizer: Annotated[
-        Text, _rate("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad or module:Class.")
+        Text, _rate("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad, module:Class, or net: the net's own.")
     ] = None,
     lr: Annotated[Number, _rate("--lr", "X", "The learning rate. Default: 0.01, or 0.001 for Adam.")] = None,
     momentum: Annotated[Number, _rate("--momentum", "X", "For sgd. Default: 0.")] = None,

@@ -116,6 +116,7 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
         "Graph": "optimized for the CPU" if plan["tuned"] else "plain",
         "Parameters": "stay on the device" if plan["parameters_stay_on_device"] else "are updated on the host",
         "Strategy": plan["strategy"],
+        **({"Sparse": f"only the rows that a step reads of {_some(plan['sparse'])}"} if plan["sparse"] else {}),
         "Buckets": buckets or "none",
         "Sent": f"{format_bytes(plan['bytes_per_step'])} a step by the busiest rank, beside shared memory",
     }
@@ -133,6 +134,8 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
 
 def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
     facts = {"Loss": "; ".join([plan["loss"], *plan["loss_conclusions"]])}
+    if plan["recipe"]:
+        facts["Recipe"] = "; ".join(plan["recipe"])
     if plan["classes"]:
         facts["Classes"] = f"{len(plan['classes'])} folders: {_some(plan['classes'])}"
     if plan["layouts"]:

@@ -39,6 +39,7 @@ class Summary:
         misplaced: Each place where a Caffe2 operator would find a blob on the wrong device.
         problems: Why a Caffe2 net would not convert as it is, or why an ONNX model is not valid.
         facts: What an ONNX model says of itself, such as its opset and its producer. Empty for a Caffe2 net.
+        recipe: How a Caffe2 training net updates its weights, or why `optimizer="net"` cannot follow it.
     """
 
     inputs: dict[str, TensorSpec | None]
@@ -49,6 +50,7 @@ class Summary:
     misplaced: list[str]
     problems: Sequence[str]
     facts: dict[str, str] = field(default_factory=dict)
+    recipe: Sequence[str] = ()
 
     @property
     def parameters(self) -> int:
@@ -98,6 +100,7 @@ def inspect(
 def _of_net(model: Model, inputs: InputSpecs, outputs: Sequence[str], rules: Sequence[PathLike]) -> Summary:
     from devplace.export import blob_specs, export  # Importing onnx takes a second.
     from devplace.export.signature import make_plan
+    from devplace.net.recipes.describing import describe_net
     from devplace.placement import misplaced
 
     with warnings.catch_warnings():
@@ -124,6 +127,7 @@ def _of_net(model: Model, inputs: InputSpecs, outputs: Sequence[str], rules: Seq
         op_counts=Counter(op.type for op in model.net.walk()),
         misplaced=misplaced(model),
         problems=problems,
+        recipe=describe_net(model),
     )
 
 

@@ -55,11 +55,18 @@ def take_replica(model: Model, index: int = 0, *, keep_scope: bool = False) -> M
 
 
 def _own_ops(model: Model, index: int) -> tuple[Op, ...]:
-    ops = model.net.ops
+    ops = _without_joined_slices(model.net.ops)
     training = TrainingNet(ops, model.weights)
     flow = training.flow
     own = [all(_replica(blob) in (None, index) for blob in mentioned_blobs(op)) for op in ops]
     for position, op in enumerate(ops):
+        if own[position] and op.type in ("Add", "Sum") and position in training.backward:
+            # A sum over the replicas, of copies of their gradients or of their norms, keeps this one's terms.
+            terms = [v.blob for v in flow.reads[position] if _is_own(flow, own, v) or _has_own_value(flow, own, v)]
+            if terms and len(terms) < len(op.inputs):
+                op = ops[position] = replace(op, type="Sum", inputs=tuple(terms), arguments=())
+                own[position] = op.inputs != op.outputs
+                continue
         for version in flow.reads[position] if own[position] else ():
             source = flow.producer.get(version)
             if source is None or own[source]:
@@ -72,6 +79,16 @@ def _own_ops(model: Model, index: int) -> tuple[Op, ...]:
                     "involves another replica. Strip the training parts first, with `strip_training=True`."
                 )
     return tuple(op for op, is_own in zip(ops, own, strict=True) if is_own)
+
+
+def _without_joined_slices(ops: tuple[Op, ...]) -> list[Op]:
+    """data_parallel_model joins the replicas' sparse gradients, and copies the result over each one's own."""
+    joined = {blob for op in ops if op.name == "note:data_parallel_model" for blob in op.outputs}
+    return [op for op in ops if joined.isdisjoint((*op.inputs, *op.outputs))]
+
+
+def _is_own(flow: Dataflow, own: list[bool], version: Version) -> bool:
+    return version not in flow.producer or own[flow.producer[version]]
 
 
 def _has_own_value(flow: Dataflow, own: list[bool], version: Version) -> bool:

@@ -23,7 +23,8 @@ from devplace.net.tensor_protos import shaped, tensor_array
 from devplace.wire import Buffer
 
 _META_NET = "!!META_NET_DEF"
-_CHUNK_SEPARATOR = b"#%"
+CHUNK_SEPARATOR = b"#%"
+MUTEX = "std::unique_ptr<std::mutex>"
 
 
 class SavedBlobs(NamedTuple):
@@ -52,7 +53,7 @@ def read_checkpoint(content: Buffer, path: Path) -> SavedBlobs:
                 )
             if number >= limits.MAX_PARTS:
                 raise too_many_parts(str(path))
-            chunks[key.partition(_CHUNK_SEPARATOR)[0]].append(read)
+            chunks[key.partition(CHUNK_SEPARATOR)[0]].append(read)
         for key, reads in chunks.items():
             blobs = [BlobProto.FromString(read()) for read in reads]
             if key.decode() == _META_NET:
@@ -112,7 +113,7 @@ def _blob_ops(name: str, blobs: list[Message]) -> tuple[Op, ...]:
         if not tensor.bias.is_integer() or abs(tensor.bias) >= 2**31:
             raise ValueError(f"its zero point is {tensor.bias}")
         return (quantized_fill(name, integers, tensor.scale, int(tensor.bias)),)
-    if kind == "std::unique_ptr<std::mutex>":
+    if kind == MUTEX:
         return (Op.make("CreateMutex", (), name),)
     if kind in ("", "Tensor"):
         raise ValueError("it has no content")

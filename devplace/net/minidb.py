@@ -41,3 +41,7 @@ def records(content: Buffer, what: str) -> Iterator[Record]:
             raise FileError(f"{what} is truncated: it ends inside record {number}. Copy or write it again.")
         yield Record(key_start, key_start + key_size, position)
         number += 1
+
+
+def record(key: bytes, value: bytes) -> bytes:
+    return _SIZES.pack(len(key), len(value)) + key + value

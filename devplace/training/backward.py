@@ -92,10 +92,12 @@ class Passes:
         if statistics.size:
             programs.next_statistics[...] = statistics
         with tracing.span("forward and backward", samples=batch.size):
-            has_run = self._run(batch, before, is_training=True) is not None
+            values = self._run(batch, before, is_training=True)
+        if programs.tables is not None:
+            programs.tables.collect(values or {})
         if statistics.size:
             self._state.take_statistics(programs.next_statistics, batch.size, synchronised=programs.synchronised)
-        if has_run:
+        if values is not None:
             return float(programs.means @ programs.seed if programs.means.ndim else programs.means.item() * share)
         self._strategy.gradient[...] = 0
         return 0.0

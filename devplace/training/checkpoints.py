@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 
 from devplace.errors import DevplaceWarning, FileError, TrainingError
-from devplace.files import atomic_write
-from devplace.net.array_files import parse_npy
+from devplace.files import atomic_write, read_bytes
+from devplace.net.array_files import NpzFile
 from devplace.tensors import Array
 
-FORMAT, VERSION = "devplace checkpoint", 1
+FORMAT, VERSION = "devplace checkpoint", 2
 CHECKPOINT, _HEADER = "checkpoint.npz", "header"
+CAFFE2_CHECKPOINT = "checkpoint.minidb"
+
+Apart = Mapping[str, Mapping[str, Array]]
 
 # With other values of these, the saved step and state would mean something else.
 FIXED = {"samples": "the number of samples", "objective": "the loss", "frozen_weights": "the frozen weights"}
@@ -46,6 +49,8 @@ class Checkpoint:
     """The place in the data, the evaluations so far, and each rank's usual shapes."""
     path: Path | None = None
     """Where it was read from."""
+    apart: Apart = field(default_factory=dict)
+    """Tables and a net's own state, by kind and name. They are views, of the live state or of the file."""
 
     @property
     def is_of_first_release(self) -> bool:
@@ -53,16 +58,20 @@ class Checkpoint:
         return bool(self.run.get("weight_rules", 1) == 1)
 
     def write(self, path: Path) -> None:
-        header = {"format": FORMAT, "version": VERSION, "step": self.step, "seconds": self.seconds}
+        apart = {(kind, name): array for kind, own in self.apart.items() for name, array in own.items()}
+        header = {"format": FORMAT, "version": 1, "step": self.step, "seconds": self.seconds}
+        header |= {"version": VERSION, "apart": list(apart)} if apart else {}
+        arrays = {**self.arrays, **{f"apart/{number}": array for number, array in enumerate(apart.values())}}
         text = json.dumps({**header, "run": self.run, "shapes": self.shapes, "notes": self.notes})
         with atomic_write(path, durable=True) as file:
-            np.savez(file, allow_pickle=False, **{_HEADER: np.frombuffer(text.encode(), np.uint8)}, **self.arrays)
+            np.savez(file, allow_pickle=False, **{_HEADER: np.frombuffer(text.encode(), np.uint8)}, **arrays)
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
         try:
             with zipfile.ZipFile(path) as archive:
-                arrays = {member.filename.removesuffix(".npy"): _read(archive, member) for member in archive.filelist}
+                mapped = NpzFile(read_bytes(path), path)
+                arrays = {each.filename.removesuffix(".npy"): _read(archive, each, mapped) for each in archive.filelist}
             header = json.loads(arrays.pop(_HEADER).tobytes())
             if header["format"] != FORMAT:
                 raise ValueError("it is another kind of file")
@@ -71,6 +80,9 @@ class Checkpoint:
                     f"{path} has checkpoint format {header['version']}, and this devplace reads up to {VERSION}. "
                     "Upgrade devplace."
                 )
+            apart: dict[str, dict[str, Array]] = {}
+            for number, (kind, name) in enumerate(header.get("apart", ())):
+                apart.setdefault(kind, {})[name] = arrays.pop(f"apart/{number}")
             checkpoint = cls(
                 int(header["step"]),
                 float(header["seconds"]),
@@ -79,6 +91,7 @@ class Checkpoint:
                 arrays,
                 dict(header.get("notes", {})),
                 path,
+                apart,
             )
             checkpoint._check()
         except OSError as error:
@@ -98,11 +111,16 @@ class Checkpoint:
             ) from error
         return checkpoint
 
-    def require_run(self, run: Mapping[str, Any], shapes: Mapping[str, Mapping[str, list[int]]]) -> None:
+    def require_run(self, run: Mapping[str, Any], shapes: Mapping[str, Mapping[str, list[int]]], apart: Apart) -> None:
         """Raise if it is another run's, and warn of what has changed."""
-        for kind in shapes:
-            for name in (*self.shapes[kind], *shapes[kind]):
-                if (then := self.shapes[kind].get(name)) != (now := shapes[kind].get(name)):
+        is_same = self.run.get("optimizer") == run.get("optimizer")
+        for kind in dict.fromkeys([*shapes, *(kind for kind in apart if is_same and kind not in self.arrays)]):
+            saved, present = (
+                {**flat.get(kind, {}), **{name: list(array.shape) for name, array in others.get(kind, {}).items()}}
+                for flat, others in ((self.shapes, self.apart), (shapes, apart))
+            )
+            for name in (*saved, *present):
+                if (then := saved.get(name)) != (now := present.get(name)):
                     then_text, now_text = (
                         f"trained with the shape {x}" if x is not None else "not trained" for x in (then, now)
                     )
@@ -130,12 +148,15 @@ class Checkpoint:
             raise ValueError("its step is not the one that its header gives")
 
 
-def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Array:
+def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: NpzFile) -> Array:
     # We never compress, and so a small file cannot unpack to a huge one.
     if member.compress_type != zipfile.ZIP_STORED:
         raise ValueError("it is compressed")
+    with archive.open(member) as stream:
+        while stream.read(1 << 20):  # This checks the checksum, with none of it in memory.
+            pass
     try:
-        array = parse_npy(archive.read(member), member.filename)
+        array = mapped[member.filename.removesuffix(".npy")]
     except FileError as error:
         raise ValueError(f"{member.filename} is not a whole array") from error
     if array.dtype.kind not in "biuf":

@@ -129,7 +129,7 @@ def fit(
             # Another run may have come and gone while this one was starting.
             check_folder(path, step.source.files, resume=resume, overwrite=overwrite)
             folder.begin(run.step, version)
-        loader = course.feed.loader(step.ranks, settings.accumulate, course.generator if settings.shuffle else None)
+        loader = course.feed.loader(step.ranks, job.settings.accumulate, course.generator if settings.shuffle else None)
         # A second signal must not cut the saving short.
         with StopSignals() as signals:
             waiting = _Waiting()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from devplace.devices import CPU, FallbackList
 from devplace.distributed import Communicator
@@ -11,11 +11,13 @@ from devplace.graph.pins import pin_nodes
 from devplace.training.job import Job
 from devplace.training.objective.building import MEANS
 from devplace.training.optim.groups import groups_of
+from devplace.training.optim.updaters import sparse_weights
 from devplace.training.passes.shapes import with_shapes
 from devplace.training.task import Task
 
 if TYPE_CHECKING:
     from devplace.training.feeds import Feed
+    from devplace.training.model.caffe2_source import Caffe2Source
 
 
 def describe_task(job: Job, task: Task) -> dict[str, Any]:
@@ -35,6 +37,7 @@ def describe_task(job: Job, task: Task) -> dict[str, Any]:
         "classes": list(task.dataset.classes),
         "optimizer": job.settings.optimizer,
         "lr": job.lr,
+        "recipe": _recipe(job, task),
         "parameters": {name: list(shape) for name, shape in shapes.items()},
         "parameter_bytes": 4 * sum(map(math.prod, shapes.values())),
         "frozen": list(trainable.frozen),
@@ -47,6 +50,14 @@ def describe_task(job: Job, task: Task) -> dict[str, Any]:
         "batch_norms": len(trainable.batch_norms),
         "dropouts": len(task.dropouts),
     }
+
+
+def _recipe(job: Job, task: Task) -> list[str]:
+    if job.recipe is None:
+        return []
+    from devplace.net.recipes.describing import describe
+
+    return describe(cast("Caffe2Source", task.source).whole, job.recipe)
 
 
 def describe_data(job: Job, task: Task, feed: "Feed", validation: "Feed | None", steps: int | None) -> dict[str, Any]:
@@ -79,7 +90,9 @@ def describe_ranks(
         for rank, (local_rank, local_size, threads) in enumerate(places)
     ]
     device, strategy = job.device(task.planned_device, 0, hosts[0]), job.strategy()
-    exchange = strategy.plan(sum(map(math.prod, task.shapes(task.trainable.parameters).values())), hosts)
+    tables = sparse_weights(job, task, device)
+    dense = task.shapes(name for name in task.trainable.parameters if name not in tables)
+    exchange = strategy.plan(sum(map(math.prod, dense.values())), hosts)
     model = with_shapes(task.model, {}, [MEANS], task.trainable.parameters).finish()
     pinned = {
         (facts.get(metadata.SOURCE_TYPE, node.op_type), facts.get(metadata.SOURCE_OUTPUT, node.name)): reason
@@ -92,6 +105,7 @@ def describe_ranks(
         "parameters_stay_on_device": job.is_resident(strategy, device),
         "on_cpu": [{"type": kind, "output": name, "reason": reason} for (kind, name), reason in pinned.items()],
         "strategy": exchange.summary,
+        "sparse": tables,
         "buckets": list(exchange.buckets),
         "bytes_per_step": exchange.bytes_per_step,
     }

@@ -10,7 +10,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -31,6 +31,9 @@ from devplace.training.settings import Settings
 from devplace.training.state import Packing, TrainState
 from devplace.training.task import Task
 from devplace.tuning import TrainingGraph, rewrite_for_training
+
+if TYPE_CHECKING:
+    from devplace.training.tables import Tables
 
 PARAMETERS, _SEED = "training/parameters", "training/shares"
 _OVERLAPPED_STAGES, _MOST_PIPELINES = 4, 8
@@ -86,7 +89,14 @@ class Programs:
     """Each is built when it is first needed. The one for the `usual` shapes decides the layouts of the parameters."""
 
     def __init__(
-        self, task: Task, settings: Settings, device: Device, generator: Generator, threads: int | None, ranks: int
+        self,
+        task: Task,
+        settings: Settings,
+        device: Device,
+        generator: Generator,
+        threads: int | None,
+        ranks: int,
+        tables: "Tables | None" = None,
     ) -> None:
         self._task, self._settings, self._device, self._generator = task, settings, device, generator
         self._threads, self._has_sums = threads, ranks > 1 and task.objective.gathers
@@ -109,6 +119,8 @@ class Programs:
             if name not in self._changing
         }
         shape = (task.objective.means,) if task.objective.means > 1 else ()
+        self.tables, self._tables = tables, tables.arrays if tables else {}
+        self._dense = [name for name in task.trainable.parameters if name not in self._tables]
         self.means, self.seed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self._graphs: dict[Form, TrainingGraph] = {}
         self._pipelines: dict[tuple[Shapes, bool, bool], Pipeline] = {}
@@ -119,7 +131,7 @@ class Programs:
         form = self._form(usual, is_training=True, is_lone=False)
         self._graphs[form] = self._forward(form)
         return {
-            "parameters": Packing(task.shapes(task.trainable.parameters), self._graphs[form].layouts),
+            "parameters": Packing(task.shapes(self._dense), self._graphs[form].layouts),
             "statistics": Packing(task.shapes(task.trainable.statistics)),
         }
 
@@ -130,7 +142,7 @@ class Programs:
         groups: dict[int, list[str]] = {}
         for name, where in packing.slices.items():
             groups.setdefault(where.start // math.ceil(packing.size / _OVERLAPPED_STAGES) * overlaps, []).append(name)
-        self._groups = list(groups.values())[::-1]
+        self._groups = list(groups.values())[::-1] or [[]]
         self.ready_from = [packing.slices[group[0]].start for group in self._groups] if len(groups) > 1 else []
         """After each stage of an overlapped step, where the finished part of the gradient begins."""
         self.next_statistics = np.zeros_like(state.statistics)
@@ -179,7 +191,7 @@ class Programs:
             train_nested_norms(g, norms)
             return rewrite_for_training(
                 g.finish(),
-                task.trainable.parameters,
+                self._dense,
                 tuned=self._settings.tuning and self._device == CPU,
                 uses_batch_statistics=lambda node: node.outputs[0].name in norms,
                 synchronised=self.synchronised,
@@ -191,9 +203,9 @@ class Programs:
         gradients = {name: f"training/gradient of {name}" for name in packings["parameters"].slices}
         with tracing.span("differentiate"):
             model = self._laid_out(forward.model, Packing(packings["parameters"].shapes, forward.layouts))
-            model = self._flattened(
-                differentiate(update_statistics(model, forward.statistics), MEANS, gradients, seed=_SEED)
-            )
+            model = update_statistics(model, forward.statistics)
+            model, rows = self.tables.expose(model) if self.tables else (model, {})
+            model = self._flattened(differentiate(model, MEANS, gradients | rows, seed=_SEED))
         views = packings["parameters"].views(self._state.strategy.gradient)
         memory = {gradients[name]: view for name, view in views.items()} | {MEANS: self.means, _SEED: self.seed}
         memory |= {updated(name): view for name, view in packings["statistics"].views(self.next_statistics).items()}
@@ -245,4 +257,4 @@ class Programs:
         # The idle threads of one stage would take the cores from the next.
         load = partial(Program.of, threads=self._threads, fallback=self._settings.fallback, spin=len(stages) == 1)
         programs = [load(stage.model, self._device, pooled=True) for stage in stages]
-        return Pipeline(stages, programs, {**self._shared, **weights, **memory}, self._device)
+        return Pipeline(stages, programs, {**self._shared, **self._tables, **weights, **memory}, self._device)

@@ -11,6 +11,9 @@ from devplace.errors import UsageError
 
 Loss = str | Callable[..., Any] | Mapping[str | Callable[..., Any], float]
 
+NET = "net"
+"""The optimizer that a Caffe2 training net has in its own operators."""
+
 SCHEDULES = ("constant", "step", "cosine", "linear")
 # What each choice does not read. An optimizer from a plugin may read anything.
 _UNREAD: dict[str, dict[str, tuple[str, ...]]] = {
@@ -19,6 +22,7 @@ _UNREAD: dict[str, dict[str, tuple[str, ...]]] = {
         "adam": ("momentum",),
         "adamw": ("momentum",),
         "adagrad": ("momentum", "betas"),
+        NET: ("momentum", "betas", "epsilon", "weight_decay", "clip_norm"),
     },
     "schedule": {"constant": ("decay_factor",), "cosine": ("decay_factor",), "linear": ("decay_factor",)},
 }
@@ -36,7 +40,8 @@ class Settings:
         freeze: Globs for the weights and operators that do not change.
         steps: The length of the run in updates.
         epochs: Its length in passes over the data. The default is one.
-        batch_size: The samples of a batch, on all ranks together.
+        batch_size: The samples of a batch, on all ranks together. With `optimizer="net"`, the default is that
+            of the net's reader.
         accumulate: The batches whose mean gradient makes one update.
         shuffle: Whether each epoch takes the samples in a new order.
         batch_axes: For arrays of the data, the axis along which the model takes their samples. By default its
@@ -44,7 +49,8 @@ class Settings:
         lengths: For arrays of ragged values, the array that holds each sample's number of them. By default a Caffe2
             net's operators tell.
         seed: Decides random fills, that order, the validation split and dropout.
-        optimizer: `sgd`, `adam`, `adamw`, `adagrad`, or the `module:name` of an `Optimizer`.
+        optimizer: `sgd`, `adam`, `adamw`, `adagrad`, the `module:name` of an `Optimizer`, or `net` for the one in a
+            Caffe2 training net, which goes on from the state in its checkpoint.
         lr: The peak learning rate. The default is the optimizer's.
         momentum: For SGD.
         nesterov: Whether that momentum is Nesterov's.
@@ -211,6 +217,8 @@ class Settings:
             yield "`steps=` and `epochs=` exclude each other. Give one of them."
         if self.nesterov and not (self.momentum and self.optimizer == "sgd"):
             yield "`nesterov=True` needs `optimizer='sgd'` and a `momentum=` above 0."
+        if self.groups and self.optimizer == NET:
+            yield "`groups=` and `optimizer='net'` exclude each other, as the net has its own rates and decays."
         if self.schedule not in SCHEDULES:
             yield f"there is no schedule named {self.schedule!r}. Choose one of: {', '.join(SCHEDULES)}."
         if self.output_kind not in (None, "logits", "probabilities"):

@@ -14,8 +14,9 @@ import numpy as np
 from devplace.devices import Device
 from devplace.distributed import Communicator, Part, ReplicaStrategy, UpdateRule
 from devplace.errors import TrainingError
+from devplace.files import array_chunks
 from devplace.tensors import Array
-from devplace.training.checkpoints import Checkpoint
+from devplace.training.checkpoints import Apart, Checkpoint
 from devplace.training.job import Job
 from devplace.training.optim.groups import Updater
 from devplace.training.optim.resident import ResidentParameters
@@ -23,6 +24,7 @@ from devplace.tuning import Layout
 
 if TYPE_CHECKING:
     from devplace.runtime.ort import Tensor
+    from devplace.training.optim.following import NetUpdater
 
 
 class Packing:
@@ -78,8 +80,12 @@ class TrainState:
 
     @property
     def slots(self) -> dict[str, Mapping[str, Array]]:
-        """Each of the optimizer's arrays of state, such as `velocity`, for each trained weight."""
-        names = self._optimizer.state_names if self.is_allocated else ()
+        """Each of the optimizer's arrays of state, such as `velocity`, for each trained weight.
+
+        With `optimizer="net"` there is one entry, `net`, which has the state by the names of its blobs.
+        """
+        kinds = (*self._optimizer.state_names, *self.updater.apart) if self.is_allocated else ()
+        names = (kind.removeprefix("slots/") for kind in kinds if kind != "parameters")
         return {name: _Arrays({}, partial(self._views, f"slots/{name}")) for name in names}
 
     @property
@@ -92,7 +98,7 @@ class TrainState:
         communicator: Communicator,
         device: Device,
         packings: Mapping[str, Packing],
-        updater: Updater,
+        updater: "Updater | NetUpdater",
         run: Mapping[str, Any],
     ) -> None:
         self.strategy, self.packings, self.updater = job.strategy(), packings, updater
@@ -104,7 +110,9 @@ class TrainState:
         self._samples_seen = 0
         update = updater if self._device is None else self._update_resident
         size, slots = packings["parameters"].size, self._optimizer.state_names
-        self.strategy.start(communicator, UpdateRule(size, slots, update, job.settings.clip_norm, bool(self._device)))
+        # Like a device, an updater with arrays of its own is given the whole gradient on every rank. It clips that.
+        clip_norm, is_whole = None if updater.apart else job.settings.clip_norm, bool(self._device or updater.apart)
+        self.strategy.start(communicator, UpdateRule(size, slots, update, clip_norm, is_whole))
         self.is_allocated = True
 
     def add_up(self, array: Array) -> None:
@@ -129,23 +137,29 @@ class TrainState:
                 self.statistics[...] = own
 
     def changed_weights(self) -> dict[str, Array]:
-        return {name: view.copy() for name, view in (self._views("parameters") | self._views("statistics")).items()}
+        # Tables are too large to copy, so they are valid only until the next step.
+        views, tables = self._views("parameters") | self._views("statistics"), self.updater.apart.get("parameters", {})
+        return {name: view if name in tables else view.copy() for name, view in views.items()}
 
     def checkpoint(self) -> Checkpoint | None:
-        # Collective. On rank 0, copies of everything.
+        # Collective. On rank 0, copies of everything but what lies `apart`.
         self._download()
         arrays = self.strategy.state() | {"statistics": self._mean_statistics()}
         if self.statistics.size and (rows := self._communicator.gather(self.statistics)) is not None:
             arrays["replicas/statistics"] = rows
         if self._communicator.rank:
             return None
-        if not all(np.isfinite(arrays[name]).all() for name in self.packings):
+        weights = (*(arrays[name] for name in self.packings), *self.updater.apart.get("parameters", {}).values())
+        if not all(np.isfinite(chunk).all() for array in weights for chunk in array_chunks(array)):
             raise TrainingError(
                 f"the weights are not finite after step {self.step}, so training stops; the last checkpoint, if any, "
                 "is kept. Lower the learning rate, or clip the gradient."
             )
-        arrays = _repacked(arrays, self.packings, {kind: Packing(each.shapes) for kind, each in self.packings.items()})
-        return Checkpoint(self.step, self.seconds, self._run, self._shapes(), arrays, copy.deepcopy(self.notes))
+        arrays = _repacked(
+            arrays, self.packings, {kind: Packing(each.shapes) for kind, each in self.packings.items()}, {}
+        )
+        notes = copy.deepcopy(self.notes)
+        return Checkpoint(self.step, self.seconds, self._run, self._shapes(), arrays, notes, apart=self.updater.apart)
 
     def start_from(self, weights: Mapping[str, Array]) -> None:
         leads = self._communicator.rank == 0
@@ -155,21 +169,29 @@ class TrainState:
         # Collective. Rank 0 has the checkpoint.
         arrays, self.waiting = {}, None
         if checkpoint is not None and self._communicator.rank == 0:
-            checkpoint.require_run(self._run, self._shapes())
+            checkpoint.require_run(self._run, self._shapes(), self.updater.apart)
             stored = {kind: Packing(checkpoint.shapes[kind]) for kind in self.packings}
-            arrays, self.seconds = _repacked(checkpoint.arrays, stored, self.packings), checkpoint.seconds
+            arrays = _repacked(checkpoint.arrays, stored, self.packings, checkpoint.apart)
+            self.seconds = checkpoint.seconds
+            # With another strategy or device, other weights may have been tables.
+            for kind, own in self.updater.apart.items():
+                saved = _named(checkpoint, kind)
+                for name, array in own.items():
+                    array[...] = saved.get(name, 0)
         self._load(arrays)
         self.notes = self._communicator.allgather(checkpoint and checkpoint.notes)[0]
 
     def _views(self, name: str) -> dict[str, Array]:
         kind = "statistics" if name == "statistics" else "parameters"
         if not self.is_allocated:
-            return Packing(self.waiting.shapes[kind]).as_stored(self.waiting.arrays[name]) if self.waiting else {}
+            return _named(self.waiting, name) if self.waiting else {}
         self._download()
         if name not in self._viewed:
             slots = zip(self._optimizer.state_names, self.strategy.slots, strict=True)
             flat = {"parameters": self.strategy.parameters, "statistics": self.statistics}
-            self._viewed[name] = self.packings[kind].as_stored((flat | {f"slots/{k}": x for k, x in slots})[name])
+            flat |= {f"slots/{slot}": array for slot, array in slots}
+            dense = self.packings[kind].as_stored(flat[name]) if name in flat else {}
+            self._viewed[name] = dense | self.updater.apart.get(name, {})
         return self._viewed[name]
 
     def _download(self) -> None:
@@ -182,6 +204,8 @@ class TrainState:
 
     def _load(self, arrays: Mapping[str, Array]) -> None:
         self.strategy.restore({name: array for name, array in arrays.items() if not name.endswith("statistics")})
+        for array in (array for own in self.updater.apart.values() for array in own.values()):
+            self._communicator.broadcast(array.ravel("K"))
         if self.statistics.size:
             rows, ranks = arrays.get("replicas/statistics"), self._communicator.size
             if arrays and (rows is None or len(rows) != ranks):
@@ -225,14 +249,23 @@ class _Arrays(Mapping[str, Array]):
         return sum(1 for _ in self)
 
 
-def _repacked(arrays: Mapping[str, Array], old: Mapping[str, Packing], new: Mapping[str, Packing]) -> dict[str, Array]:
+def _named(checkpoint: Checkpoint, kind: str) -> dict[str, Array]:
+    packing = Packing(checkpoint.shapes["statistics" if kind == "statistics" else "parameters"])
+    flat = packing.as_stored(checkpoint.arrays[kind]) if kind in checkpoint.arrays else {}
+    return flat | dict(checkpoint.apart.get(kind, {}))
+
+
+def _repacked(
+    arrays: Mapping[str, Array], old: Mapping[str, Packing], new: Mapping[str, Packing], apart: Apart
+) -> dict[str, Array]:
     """Copies. Any array of a strategy that has one float for each parameter is taken to follow their layout."""
     repacked = {}
     for name, array in arrays.items():
         kind = "statistics" if name.endswith("statistics") else "parameters"
-        if array.dtype == np.float32 and array.size and array.shape[-1:] == (old[kind].size,):
-            rows = [new[kind].pack(old[kind].as_stored(row)) for row in array.reshape(-1, old[kind].size)]
-            repacked[name] = rows[0] if array.ndim == 1 else np.reshape(rows, array.shape)
+        if array.dtype == np.float32 and (array.size or name in apart) and array.shape[-1:] == (old[kind].size,):
+            named = (old[kind].as_stored(array[index]) for index in np.ndindex(array.shape[:-1]))
+            rows = [new[kind].pack({**row, **apart.get(name, {})}) for row in named]
+            repacked[name] = rows[0] if array.ndim == 1 else np.reshape(rows, (*array.shape[:-1], new[kind].size))
         else:
             repacked[name] = np.array(array)
     return repacked

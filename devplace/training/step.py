@@ -23,12 +23,13 @@ from devplace.net import Model
 from devplace.runtime.ort import providers
 from devplace.tensors import InputSpecs
 from devplace.training.backward import Passes
-from devplace.training.checkpoints import CHECKPOINT, FIXED, NOTED, Checkpoint
+from devplace.training.checkpoints import CAFFE2_CHECKPOINT, CHECKPOINT, FIXED, NOTED, Checkpoint
 from devplace.training.feeds import Items, find_layouts, shared_example
 from devplace.training.job import Job, as_rank
 from devplace.training.model.source import Source
-from devplace.training.optim.groups import Updater, groups_of
-from devplace.training.optim.schedules import depends_on_length, schedule
+from devplace.training.optim.groups import Updater
+from devplace.training.optim.schedules import depends_on_length
+from devplace.training.optim.updaters import plan_update
 from devplace.training.plan import describe_task
 from devplace.training.programs import Programs
 from devplace.training.reports import Evaluation, Measure, Metric
@@ -232,7 +233,8 @@ class TrainStep:
         """Write the trained model as `Trainer` does, load it again, and check that it computes what was trained.
 
         Args:
-            folder: Gets `model.onnx`, and for a Caffe2 net its nets too. Rank 0 writes them.
+            folder: Gets `model.onnx`, and for a Caffe2 net its nets too. With `optimizer="net"` it also gets
+                `checkpoint.minidb`, from which Caffe2 can go on. Rank 0 writes them.
 
         Raises:
             FileError: A file cannot be written, or is one of the model that is being trained.
@@ -241,10 +243,13 @@ class TrainStep:
         folder = as_path("folder", folder)
         with self._started().state.consensus(), tracing.span("write the results"):
             if self.communicator.rank == 0:
-                self._require_no_input(folder / name for name in self.source.written)
+                way_back = [CAFFE2_CHECKPOINT] * self._job.follows_net
+                self._require_no_input(folder / name for name in (*self.source.written, *way_back))
                 with writing_to(folder):
                     folder.mkdir(parents=True, exist_ok=True)
                 weights = self.state.changed_weights()
+                if not isinstance(self.state.updater, Updater):
+                    self.state.updater.write(folder / CAFFE2_CHECKPOINT, weights)
                 self.source.save(folder, weights, model_metadata(self.task.dataset))
                 self.task.verify(folder, weights)
             self.communicator.barrier()
@@ -259,16 +264,18 @@ class TrainStep:
         device = providers.require(job.device(task.planned_device, communicator.local_rank, communicator.local_size))
         generator, ranks = job.generator_for(device), communicator.size
         run = self._record(task, generator, steps) | dict(data)
+        run |= {
+            name: getattr(job.asked, name) for name in ("batch_size", "accumulate", "sync_batch_norm") if name in run
+        }
         if ranks > 1:
             self._require_agreement(task, device, run, data)
         task.warn_of_coupling(ranks, settings.accumulate)
         threads = settings.threads or (communicator.threads if ranks > 1 else None)
-        programs = Programs(task, settings, device, generator, threads, ranks)
+        update = plan_update(job, task, device, steps, communicator)
+        programs = Programs(task, settings, device, generator, threads, ranks, update.tables)
         size = task.batch if isinstance(task.batch, int) else size or 1
         packings = programs.packings(task.fed_shapes(size))
-        groups = groups_of(task.trainable, settings, job.lr)
-        by_place = {packings["parameters"].slices[name].start: group for name, group in groups.items()}
-        updater = Updater(job.optimizer, job.lr, schedule(settings, steps), by_place)
+        updater = update.updater(packings["parameters"])
         self.task, waiting = task, self.state.waiting
         self.state.allocate(job, communicator, device, packings, updater, json.loads(json.dumps(run, default=str)))
         self._passes = Passes(task, programs, self.state)

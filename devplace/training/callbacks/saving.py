@@ -12,13 +12,14 @@ from devplace.training.callbacks.best import BEST
 from devplace.training.callbacks.curves import draw_curves
 from devplace.training.callbacks.metrics import MetricsLog, read_series
 from devplace.training.callbacks.tensorboard import EVENTS
-from devplace.training.checkpoints import CHECKPOINT, Checkpoint
+from devplace.training.checkpoints import CAFFE2_CHECKPOINT, CHECKPOINT, Checkpoint
 from devplace.training.model.source import SAVED_FILES
 from devplace.training.run import Callback, Run
 
 METRICS, CURVES = "metrics.jsonl", "curves.svg"
 _RESULTS = tuple(name for name in SAVED_FILES if name != "value_info.json")
-FILES = (CHECKPOINT, METRICS, CURVES, *SAVED_FILES, *(f"{BEST}/{name}" for name in (CHECKPOINT, *SAVED_FILES)))
+_OF_A_STEP = (CHECKPOINT, CAFFE2_CHECKPOINT, *SAVED_FILES)
+FILES = (CHECKPOINT, METRICS, CURVES, *_OF_A_STEP[1:], *(f"{BEST}/{name}" for name in _OF_A_STEP))
 
 # A smaller checkpoint is on the disk before the next step, where a fault would otherwise lose it.
 _BACKGROUND_FROM_BYTES = 32 << 20
@@ -122,10 +123,10 @@ class RunFolder:
         self.metrics.keep(step)
 
     def save(self, checkpoint: Checkpoint) -> None:
-        """The checkpoint's arrays must not change afterwards."""
+        """The checkpoint's arrays must not change afterwards. Those that lie apart do, so they are written now."""
         self.wait()
         self.metrics.flush()
-        if sum(array.nbytes for array in checkpoint.arrays.values()) < _BACKGROUND_FROM_BYTES:
+        if checkpoint.apart or sum(array.nbytes for array in checkpoint.arrays.values()) < _BACKGROUND_FROM_BYTES:
             self._write(checkpoint)
         else:
             self._writer = Stream(CPU, name="checkpoint")

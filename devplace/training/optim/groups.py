@@ -11,6 +11,7 @@ import numpy as np
 from devplace.distributed import Part
 from devplace.distributed.strategy import BLOCK
 from devplace.errors import UsageError, suggestion
+from devplace.tensors import Array
 from devplace.training.optim.optimizers import Optimizer
 
 if TYPE_CHECKING:
@@ -45,6 +46,8 @@ class Updater:
     ) -> None:
         """`groups` has each parameter's, by where it begins in the flat array."""
         self._lr, self._factor = lr, factor
+        self.apart: dict[str, dict[str, Array]] = {}
+        """Weights and state outside the flat arrays, by kind and name. With any, it needs the whole gradient."""
         self.given_lr: float | None = None
         """Takes the place of the schedule's rate. A group's own rate keeps its proportion to it."""
         runs = [next(run) for _, run in groupby(groups.items(), lambda item: item[1])]

@@ -15,7 +15,11 @@ if TYPE_CHECKING:
 
 
 class Optimizer(ABC):
-    """An element-wise update rule. It sees the parameters a block at a time, in any order and on any rank."""
+    """An element-wise update rule. It sees the parameters a block at a time, in any order and on any rank.
+
+    Args:
+        settings: The run's, with the `weight_decay` of the parameter group that it serves.
+    """
 
     state_names: tuple[str, ...] = ()
     """The arrays of state that each parameter has. They start at zero, and checkpoints hold them by these names."""
@@ -28,7 +32,16 @@ class Optimizer(ABC):
     def update(
         self, weights: Array, gradient: Array, state: Sequence[Array], scratch: Array, lr: float, count: int
     ) -> None:
-        """Change `weights` and `state` in place. `gradient` and `scratch` may be overwritten. `count` starts at 1."""
+        """Change `weights` and `state` in place.
+
+        Args:
+            weights: A block of the parameters, as a float32 vector. All the arrays have its size.
+            gradient: Their mean gradient, already clipped. It may be overwritten.
+            state: One array for each of `state_names`.
+            scratch: Memory for intermediate results.
+            lr: This step's learning rate.
+            count: The number of this update, from 1.
+        """
 
     def _add_weight_decay(self, weights: Array, gradient: Array, scratch: Array) -> None:
         if self.settings.weight_decay:
