@@ -2,11 +2,20 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
+QUICK := tests/net tests/editing/test_editor.py tests/placement/test_place.py tests/graph tests/data \
+	tests/export/test_exporter.py tests/autodiff/test_models.py tests/runtime/test_executor.py \
+	tests/training/test_steps.py tests/training/test_optimizers.py tests/cli/test_flags.py \
+	tests/test_public_names.py tests/test_structure.py
 
-.PHONY: demo test lint bench slurm caffe2 runtimes torch pretrained constraints
+.PHONY: demo quick test lint reference bench slurm caffe2 runtimes torch pretrained constraints
 
 demo: $(VENV)/installed
 	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
+
+# For each change: ruff, and the tests that need neither ranks, devices, real Caffe2 nor a long run.
+quick: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/pytest -q -n auto --dist loadfile $(QUICK)
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n auto --dist loadfile
@@ -16,6 +25,9 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(VENV)/installed
+	$(BIN)/python -m tools.public_api
 
 # For example: make bench NETS=path/to/public/nets ONLY="conversion training"
 bench: $(VENV)/installed
@@ -61,7 +73,7 @@ torch: .venv-torch/installed
 
 # Fine-tunes pretrained models from Hugging Face beside PyTorch. It downloads about 1 GB.
 pretrained: $(VENV)/installed .venv-torch/installed
-	$(BIN)/uv pip install --quiet --python .venv-torch/bin/python transformers
+	$(BIN)/uv pip install --quiet --python .venv-torch/bin/python transformers datasets
 	set -e; for script in tools/pretrained/*.py; do .venv-torch/bin/python $$script; done
 
 constraints: | $(BIN)/uv

@@ -185,7 +185,7 @@ class Settings:
             raise UsageError(problem)
 
     def without_effect(self) -> Iterator[str]:
-        """A message for each option that was given, but that the optimizer or the schedule does not read."""
+        """Internal to devplace: a message for each option that the optimizer or the schedule does not read."""
         for choice, unread in _UNREAD.items():
             for name in unread.get(chosen := getattr(self, choice), ()):
                 if getattr(self, name) != getattr(Settings, name):

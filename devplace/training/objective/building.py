@@ -24,7 +24,7 @@ from devplace.training.probe import Probe
 from devplace.training.settings import Settings
 
 MEANS, COUNTS, ACCURACY = "training/means", "training/counts", "training/accuracy"
-"""The loss is the sum of the means, a scalar if there is one. The accuracy is how many predictions are right, and how many count."""
+"""The means add up to the loss, and a single one is a scalar. The accuracy holds the right and the counted answers."""
 
 _LOSS_OPERATORS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 _READ_BY = {"output_kind": (CROSS_ENTROPY, BCE)}
