@@ -28,6 +28,11 @@ LAYERS = {
         "q = DequantizeLinear(w, scale, zero) h = Gemm(data, q)",
         {"w": CODES, "scale": np.array(1 / 16, "f"), "zero": np.array(8, np.uint8)},
     ),
+    "MatMulInteger": (
+        """q, step, offset = DynamicQuantizeLinear(data) both = Mul(step, scale)
+        whole = MatMulInteger(q, w, offset, zero) real = Cast<to = 1>(whole) h = Mul(real, both)""",
+        {"w": CODES, "scale": np.array(1 / 16, "f"), "zero": np.array(8, np.uint8)},
+    ),
     "MatMulNBits": (
         "h = com.microsoft.MatMulNBits<K = 16, N = 4, bits = 4, block_size = 16>(data, w, scale)",
         {"w": (CODES[::2] | CODES[1::2] << 4).T.reshape(4, 1, 8), "scale": np.full(4, 1 / 16, "f")},
@@ -46,7 +51,7 @@ def by_hand(nodes, tensors):
     graph = forward_of(source_of(net(nodes, tensors), **SETTINGS)).model.graph
     start = {"down": graph.initializers["w.lora_A"].const_value.numpy(), "up": np.zeros((4, 2), "f")}
     change = "thin = Gemm<transB = 1>(data, down) more = Gemm<transB = 1, alpha = 3.0>(thin, up) h = Sum(base, more)"
-    return net(f"{nodes.replace('h =', 'base =')} {change}", tensors | start)
+    return net(f" {nodes} {change}".replace(" h =", " base =", 1), tensors | start)
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -160,14 +160,14 @@ def _what_the_exporter_changed(
     lost = [
         name
         for module, names in records.missing().items()
-        if module and not any(each.endswith("running_mean") for each in names)
+        if not any(each.endswith("running_mean") for each in names)
         for name in names
         if records.is_parameter[name] and name not in named and name.rpartition(".")[0] == module
     ]
     if lost:
         yield (
-            f"the file lacks the parameters {listed(lost)}, which therefore do not train. PyTorch's exporter drops a "
-            f"parameter that adds zero or multiplies by one. {_KEEP_THEM}"
+            f"the file lacks the parameters {listed(lost)}, which therefore do not train. Either the model does not "
+            f"use them, or PyTorch's exporter dropped them for adding zero or multiplying by one. {_KEEP_THEM}"
         )
 
 
@@ -185,7 +185,7 @@ def _add_adapters(prepared: Prepared, records: pytorch.Records, settings: Settin
             names = [*own[:1], *modules, *own, *(weight.names if weight else [name]), *(use.node.name for use in uses)]
             known[name] = Weight(tuple(dict.fromkeys(filter(None, names))), "weight", "an adapter", is_certain=True)
     if not known:
-        raise UsageError("`lora=` adapts MatMul, Gemm and MatMulNBits with a stored matrix, and the model has none.")
+        raise UsageError("`lora=` adapts layers that multiply by a stored matrix, such as Gemm. The model has none.")
     chosen = [name for glob in settings.lora_layers for name in require_named("lora_layers", glob, known, "layer")]
     chosen = chosen or [name for name in known if is_only_linear(*layers[name])]
     frozen = {"kind": "frozen", "reason": "`lora=` trains adapters in its place"}

@@ -77,7 +77,8 @@ class StoredModel(Mapping[str, Array]):
                 continue
             # Quantised values cannot take in a small change, and a tied embedding must not.
             x = uses[0].node.inputs[0]
-            dtype = ((x and x.dtype) or next(iter(half_types(model)), ir.DataType.FLOAT)).numpy()
+            known = ir.DataType.FLOAT if uses[0].node.op_type == "MatMulInteger" else x and x.dtype
+            dtype = (known if isinstance(known, ir.DataType) else min(half_types(model) or [ir.DataType.FLOAT])).numpy()
             down = splicer.initializer(f"{name}.lora_A", adapter.down.astype(dtype))
             graft(
                 splicer, uses, down, splicer.initializer(f"{name}.lora_B", (adapter.scale * adapter.up).astype(dtype))

@@ -11,6 +11,7 @@ from devplace.graph.splicing import Splicer
 
 # What may lie between a stored matrix and its layer.
 _STEPS = ("Transpose", "Identity", "Cast", "DequantizeLinear", "QuantizeLinear")
+_LAYERS = ("MatMul", "Gemm", "MatMulInteger", "com.microsoft.MatMulNBits", "com.microsoft.DynamicQuantizeMatMul")
 
 
 class LinearUse(NamedTuple):
@@ -28,7 +29,7 @@ def linear_layers(graph: ir.Graph) -> dict[ir.Value, list[LinearUse]]:
     found: dict[ir.Value, list[LinearUse]] = {}
     for node in graph.all_nodes():
         operator, settings = operator_of(node), node.attributes
-        if operator not in ("MatMul", "Gemm", "com.microsoft.MatMulNBits") or settings.get_int("transA"):
+        if operator not in _LAYERS or settings.get_int("transA") or _ends(node) is None:
             continue
         weight, is_transposed, is_plain = node.inputs[1], bool(settings.get_int("transB")), True
         while weight is not None and (step := weight.producer()) is not None:
@@ -61,11 +62,30 @@ def is_only_linear(weight: ir.Value, uses: Sequence[LinearUse]) -> bool:
 def graft(splicer: Splicer, uses: Sequence[LinearUse], down: ir.Value, up: ir.Value, scale: float = 1) -> None:
     """Add `scale * x @ down.T @ up.T` to each layer's result. `down` is [rank, inputs], and `up` [outputs, rank]."""
     for use in uses:
-        x, result = use.node.inputs[0], use.node.outputs[0]
-        assert x is not None
-        end = splicer.reopen(use.node)
+        ends = _ends(use.node)  # Only now, as the layer before may have got an adapter since.
+        assert ends is not None
+        x, last = ends
+        result, end = last.outputs[0], splicer.reopen(last)
         thin = splicer.before(end, "MatMul", x, splicer.before(end, "Transpose", down, perm=[1, 0]))
         if scale != 1:
             thin = splicer.before(end, "Mul", thin, np.float32(scale))
         change = splicer.before(end, "MatMul", thin, splicer.before(end, "Transpose", up, perm=[1, 0]))
         end.replace_input_with(0, splicer.before(end, "Add", result, change))
+
+
+def _ends(node: ir.Node) -> tuple[ir.Value, ir.Node] | None:
+    """A layer's float input and its last node. Dynamic quantisation spreads a layer over four nodes."""
+    x, last = node.inputs[0], node
+    if node.op_type == "MatMulInteger":
+        quantize = x and x.producer()
+        x = (
+            quantize.inputs[0]
+            if isinstance(quantize, ir.Node) and quantize.op_type == "DynamicQuantizeLinear"
+            else None
+        )
+        for operator in ("Cast", "Mul"):
+            readers = last.outputs[0].consumers()
+            if [reader.op_type for reader in readers] != [operator]:
+                return None
+            last = readers[0]
+    return None if x is None else (x, last)
