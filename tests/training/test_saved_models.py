@@ -5,6 +5,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir as ir
 import pytest
 from onnx import numpy_helper
 
@@ -13,6 +14,7 @@ from devplace import DevplaceWarning, Op, Trainer
 from devplace.errors import TrainingError
 from devplace.training import TrainStep
 from devplace.training.model.stored import StoredModel
+from devplace.training.model.verifying import require_outputs
 from tests.support.stock_onnxruntime import run_stock
 from tests.support.trained_models import initializers, model_of
 from tests.support.training_runs import assert_close, assert_same_run, losses_in, small_data, small_net
@@ -188,3 +190,12 @@ def test_a_caffe2_net_takes_images_whose_size_varies(tmp_path):
             expected = cross_entropy(run_stock(devplace.to_onnx(model), {"data": images})["y"])
             assert float(step({"data": images, "label": DATA["label"]})) == pytest.approx(expected, rel=1e-5)
         step.save_model(tmp_path)
+
+
+def test_a_difference_passes_only_where_the_last_bits_of_a_weight_make_as_much():
+    x = np.random.default_rng(0).uniform(1, 2, (8, 50)).astype("f")
+    model = model_of("m (float[N, 50] x) => (float[N, 50] y) { h = Mul(x, gain) y = Sin(h) }", gain=np.ones(50, "f"))
+    with pytest.raises(TrainingError, match="off by"):
+        require_outputs("it", ir.from_proto(model), {"x": x}, {"y": np.sin(1.01 * x)})
+    model.graph.initializer[0].CopyFrom(numpy_helper.from_array(np.full(50, 1e6, "f"), "gain"))
+    require_outputs("it", ir.from_proto(model), {"x": x}, {"y": np.sin(1e6 * x.astype(np.float64))})

@@ -18,6 +18,7 @@ from devplace.training.passes.widening import half_types, widen
 # Of the error's norm, relative to the output's. Rounding the weights to the model's own type makes most of it.
 _TOLERANCES = {ir.DataType.FLOAT16: 2e-2, ir.DataType.BFLOAT16: 1e-1}
 _QUANTISED_TOLERANCE, _TOLERANCE = 5e-2, 1e-3
+_NOISE_FACTOR = 3
 
 
 def cut(model: ir.Model, outputs: Iterable[str]) -> ir.Model:
@@ -55,27 +56,42 @@ def require_outputs(what: object, model: ir.Model, batch: Mapping[str, Array], e
     if ir.DataType.BFLOAT16 in halves:  # ONNX Runtime has few kernels for it on the CPU.
         widen(model)
     try:
-        found = run(model, batch)
+        found = run(model.clone(), batch)
     except DevplaceError as error:
         raise TrainingError(f"{what} was written, but does not run: {error} The checkpoint has the weights.") from error
     if any(map(draws_random_numbers, nodes)):
         return
-    for name, array in expected.items():
-        if difference := _difference(found[name], np.asarray(array), tolerance):
-            raise TrainingError(
-                f"{what} does not compute what was trained: its {name!r} {difference}. Do not use it. The checkpoint "
-                "has the weights; please report this."
-            )
+    errors = {name: _error(found[name], np.asarray(array)) for name, array in expected.items()}
+    if not (doubtful := [name for name, error in errors.items() if not error <= tolerance]):
+        return
+    # Where a model rounds or chooses, as quantised ones do, the last bit of a sum can change its outputs by much.
+    shaken = run(_shaken(model), batch)
+    for name in (name for name in doubtful if not errors[name] <= _NOISE_FACTOR * _error(shaken[name], found[name])):
+        raise TrainingError(
+            f"{what} does not compute what was trained: its {name!r} is off by {errors[name]:.2%}. Do not use it. The "
+            "checkpoint has the weights; please report this."
+        )
 
 
-def _difference(found: Array, expected: Array, tolerance: float) -> str:
+def _error(found: Array, expected: Array) -> float:
     if found.size != expected.size:
-        return f"has the shape {list(found.shape)}, not {list(expected.shape)}"
+        return np.inf
     if expected.dtype.kind != "f":
-        return ""  # A class that is chosen may flip with rounding.
+        return 0  # A class that is chosen may flip with rounding.
     # Masked scores would drown the others.
     counts = np.abs(expected := expected.astype(np.float64).ravel()) < np.finfo(np.float16).max
     counts |= not counts.any() and np.isfinite(expected)
     error = np.linalg.norm(found.astype(np.float64).ravel()[counts] - expected[counts])
-    size = max(np.linalg.norm(expected[counts]), 1e-2 * np.sqrt(counts.sum()))
-    return "" if error <= tolerance * size else f"is off by {error / size:.2%}"
+    return float(error / max(np.linalg.norm(expected[counts]), 1e-2 * np.sqrt(max(counts.sum(), 1))))
+
+
+def _shaken(model: ir.Model) -> ir.Model:
+    """With its vectors of float32, such as biases, changed in their last bits."""
+    random = np.random.default_rng(0)
+    for name, value in model.graph.initializers.items():
+        tensor = value.const_value
+        is_operand = any(node.op_type in ("Resize", "Upsample") for node in value.consumers())
+        if tensor is not None and tensor.dtype == ir.DataType.FLOAT and len(tensor.shape) == 1 and not is_operand:
+            factors = random.uniform(1 - 1e-6, 1 + 1e-6, tensor.size).astype(np.float32)
+            value.const_value = ir.Tensor(tensor.numpy() * factors, name=name)
+    return model
