@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from devplace.autodiff.reach import between, is_real, is_setting, rule_of
 from devplace.autodiff.rules.common import filled_like
+from devplace.autodiff.rules.recurrent import is_small_lstm, lstm
 from devplace.autodiff.walk import backpropagate
 from devplace.errors import DevplaceWarning, GraphError, UsageError, suggestion
 from devplace.graph import Builder, Value
@@ -90,6 +91,8 @@ def _needs_definition(node: ir.Node) -> bool:
     """Some have a rule too. Their definition declines where it does no better."""
     if operator_of(node) in ("AveragePool", "Conv", "MaxPool"):
         return node.attributes.get_string("auto_pad", "").startswith("SAME")
+    if rule_of(node) is lstm:
+        return not is_small_lstm(node)
     return rule_of(node) is None or operator_of(node) in ("ConcatFromSequence", "If", "SequenceAt")
 
 

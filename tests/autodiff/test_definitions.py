@@ -40,6 +40,9 @@ CASES = [
     recurrent("GRU", 3, 2, LENGTHS, direction="bidirectional", linear_before_reset=1),
     recurrent("GRU", 3, 1, LENGTHS, clip=0.9),
     recurrent("LSTM", 4, states=0),
+    recurrent("LSTM", 4, 1, LENGTHS, 2),
+    recurrent("LSTM", 4, 1, None, 2, direction="reverse"),
+    recurrent("LSTM", 4, 2, LENGTHS, 2, direction="bidirectional"),
     recurrent("LSTM", 4, 2, LENGTHS, 2, [(2, 6)], direction="bidirectional"),
     recurrent("LSTM", 4, 1, None, 2, input_forget=1, clip=0.9),
     recurrent(

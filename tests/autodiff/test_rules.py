@@ -15,7 +15,7 @@ from tests.support.gradients import finite_difference, in_any_runtime, in_onnx_r
 # By test_control_flow.py, test_definitions.py and test_quantization.py.
 TESTED_IN_GRAPHS = """If Loop ConcatFromSequence SequenceAt SequenceConstruct SequenceErase SequenceInsert
     SplitToSequence QuantizeLinear DequantizeLinear DynamicQuantizeLinear MatMulInteger
-    Celu MaxRoiPool ConvInteger com.microsoft.MatMulNBits""".split()
+    Celu LSTM MaxRoiPool ConvInteger com.microsoft.MatMulNBits""".split()
 
 
 class Problem:

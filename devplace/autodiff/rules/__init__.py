@@ -11,6 +11,7 @@ from devplace.autodiff.rules import (  # noqa: F401
     normalization,
     pooling,
     quantization,
+    recurrent,
     reductions,
     sampling,
     sequences,
