@@ -5,8 +5,11 @@ import json
 import numpy as np
 import pytest
 
+import devplace
+from devplace.errors import DataError, UsageError
 from devplace.net.schema import TensorProtos
-from devplace.training import Trainer, TrainStep
+from devplace.training import Trainer, TrainStep, losses
+from tests.support.command_line import devplace_command
 from tests.support.formats import minidb_bytes, written
 from tests.support.mpi import ROOT
 from tests.support.training_runs import assert_close, losses_in, train_on_ranks, weights_in
@@ -14,6 +17,7 @@ from tests.support.training_runs import assert_close, losses_in, train_on_ranks,
 pytestmark = pytest.mark.filterwarnings("ignore:.*optimizer")
 
 RUNS = ROOT / "tests" / "training" / "sequence_runs"
+EXPORTS = ROOT / "tests" / "training" / "time_major_exports"
 NAMES = sorted(folder.name for folder in RUNS.iterdir())
 SAMPLES = 14
 
@@ -67,8 +71,8 @@ class Run:
         values = (TensorProtos(protos=record).SerializeToString() for record in records)
         return written(path, minidb_bytes({b"%02d" % index: value for index, value in enumerate(values)}))
 
-    def assert_reached(self, losses, weights):
-        np.testing.assert_allclose(losses, self.losses, atol=2e-5)
+    def assert_reached(self, found, weights):
+        np.testing.assert_allclose(found, self.losses, atol=2e-5)
         assert_close(weights, np.load(self.folder / "trained.npz"), 5e-5)
 
     def assert_reached_in(self, folder):
@@ -99,3 +103,95 @@ def test_other_forms_of_data_give_the_same_run_also_when_it_is_resumed(tmp_path,
     for steps in (4, 6):
         run.trainer(data, steps=steps, **{"batch_size": 64} if form == "batches" else {}).fit(tmp_path, resume=True)
     run.assert_reached_in(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["stacked_lstm", "bags"])
+def test_shuffling_and_validation_keep_each_sample_whole(tmp_path, name):
+    run, seen = Run(name), []
+
+    def note(outputs, batch):
+        seen.append(batch)
+        return 0.0
+
+    trainer = run.trainer(
+        lr=0, steps=1, batch_size=SAMPLES, shuffle=True, eval_data=run.batch(range(5)), metrics={"m": note}
+    )
+    result = trainer.fit(tmp_path)
+    assert result.evaluation.loss == pytest.approx(run.losses[0], abs=1e-5)
+    np.testing.assert_equal(seen[0], run.batch(range(5)))
+    with TrainStep(run.net, **run.options) as step:
+        assert result.loss == pytest.approx(step(run.data), abs=1e-5)
+
+
+@pytest.mark.parametrize("stored_axis", [0, 1])
+def test_an_attached_loss_and_a_function_take_targets_of_sequences(stored_axis):
+    run = Run("stacked_lstm")
+
+    def loss(outputs, batch):
+        classes = batch["classes"] if stored_axis else batch["classes"].T
+        return losses.cross_entropy(outputs["logits"], classes, axis=-1)
+
+    for chosen in ({"target": "classes"}, {"loss": loss}):
+        told = {} if stored_axis else {"batch_axes": {"classes": 0}}
+        with TrainStep(run.net, **run.options, output="logits", **chosen, **told) as step:
+            batches = [x | {"classes": np.moveaxis(x["target"], 1, stored_axis)} for x in run.batches()]
+            run.assert_reached([step(batch) for batch in batches * 2], step.state.weights)
+
+
+def test_the_plan_shows_how_the_samples_lie_and_options_overrule_it():
+    said = devplace_command("train", *Run("packed_lstm").arguments(), "--dry-run").out
+    assert "tokens counted by lengths, for a PackSegments" in said
+    said = devplace_command("train", *Run("embedded_gru").arguments(), "--dry-run", "--batch-axes", "tokens=1").out
+    assert "tokens along axis 1, as given" in said
+    given = ["--dry-run", "--json", "--lengths", "points=lengths"]
+    assert devplace_command("train", *Run("bags").arguments(), *given).json["layouts"]["points"]["lengths"] == "lengths"
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("stacked_lstm", lambda data: {"target": data["target"].T}, "loss changes with the order of the samples"),
+        ("stacked_lstm", lambda data: {"input": data["input"].swapaxes(0, 1)}, "'input' has 5, 'h0' has 14"),
+        ("stacked_lstm", lambda data: {"input": data["input"][0, :, 0]}, "cannot have its samples along axis 1"),
+        ("stacked_lstm", lambda data: {"input": data["input"][..., :2]}, r"'input' has the shape \[N, 5, 2\]"),
+        ("bags", lambda data: {"ids": data["ids"][1:]}, "the lengths in 'lengths' of the dataset add up to"),
+        ("bags", lambda data: {"lengths": data["lengths"].cumsum()}, "lengths and not offsets"),
+        ("bags", lambda data: {"lengths": -data["lengths"]}, "one whole number from 0 up"),
+        ("bags", lambda data: {"lengths": None}, "no array named 'lengths'"),
+    ],
+)
+def test_data_that_lies_otherwise_is_refused(name, change, message):
+    run = Run(name)
+    data = {key: array for key, array in (run.data | change(run.data)).items() if array is not None}
+    with pytest.raises(DataError, match=message):
+        run.trainer(data).plan()
+
+
+def test_a_record_with_a_wrong_length_is_named(tmp_path):
+    run = Run("bags")
+    sample = run.sample
+    run.sample = lambda index: sample(index) | ({"lengths": np.int32(7)} if index == 9 else {})
+    with pytest.raises(DataError, match=r"sample 9 of .* but its 'lengths' is 7"):
+        run.trainer(run.database(tmp_path / "db")).fit(tmp_path)
+
+
+def test_an_array_that_is_not_read_cannot_be_given_a_layout():
+    with pytest.raises(UsageError, match="names 'token', which the model does not read. Did you mean 'tokens'"):
+        Run("embedded_gru").trainer(batch_axes={"token": 1}).plan()
+
+
+def test_an_onnx_model_takes_ragged_values_when_it_is_told_their_lengths(tmp_path):
+    run = Run("bags")
+    lengths = {name: place for name, place in run.layouts.items() if place}
+    inputs = {name: (x.dtype, [None if name in lengths else "B", *x.shape[1:]]) for name, x in run.data.items()}
+    model = devplace.to_onnx(devplace.load(run.net, run.options["init"]), inputs=inputs, outputs=["loss"])
+    Trainer(model, run.data, lr=run.lr, batch_size=5, steps=6, shuffle=False, lengths=lengths).fit(tmp_path)
+    np.testing.assert_allclose(losses_in(tmp_path), run.losses, atol=2e-5)
+
+
+@pytest.mark.parametrize("model", sorted(EXPORTS.glob("*.onnx")), ids=lambda path: path.stem)
+def test_time_major_models_train_as_in_pytorch(tmp_path, model):
+    data = dict(np.load(model.with_suffix(".npz")))
+    expected = data.pop("losses")
+    Trainer(model, data, lr=0.5, batch_size=5, epochs=2, shuffle=False).fit(tmp_path)
+    np.testing.assert_allclose(losses_in(tmp_path), expected, atol=2e-5)
