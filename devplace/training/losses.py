@@ -74,7 +74,7 @@ def cross_entropy(
     log_probabilities = g.op("LogSoftmax", rows, axis=-1)
     if wanted.dtype.kind == "f":
         _expect_probabilities(tape, wanted, scores, axis)
-        shares = _rows(wanted.reshape_like(scores), axis)
+        shares = _rows(_shaped(wanted, scores), axis)
         if label_smoothing:
             shares = shares * (1 - label_smoothing) + label_smoothing / g.scalar(rows.dim(1), np.float32)
         # A class that is ruled out has the logit -inf, and adds nothing.
@@ -84,7 +84,8 @@ def cross_entropy(
     else:
         labels, counted = expect_labels(tape, wanted, scores, axis, ignore_label)
         shares = counted.cast(np.float32) if weights is None else counted.cast(np.float32) * weights.gather(labels)
-        picked = g.op("GatherElements", log_probabilities, labels.reshape([rows.dim(0), 1]), axis=1)
+        places = _shaped(labels.reshape_like(wanted), scores, axis).reshape([-1, 1])
+        picked = g.op("GatherElements", log_probabilities, places, axis=1)
         each = g.where(counted, picked.ravel(), 0) * -shares
         if label_smoothing:
             evenly = (log_probabilities if weights is None else log_probabilities * weights).reduce("Mean", [1])
@@ -116,7 +117,7 @@ def binary_cross_entropy(
     if column := _input_behind(given, _KEEPING_VALUES):
         problem = "the target {value} of sample {sample} is no probability. Give numbers from 0 to 1."
         tape.checks.append(TargetCheck(column, lambda x: (x, ~((x >= 0) & (x <= 1))), problem))
-    scores, wanted = logits.value, given.reshape_like(logits.value)
+    scores, wanted = logits.value, _shaped(given, logits.value)
     of_yes = wanted if pos_weight is None else wanted * _value(tape, pos_weight).cast(np.float32)
     each = of_yes * tape.g.op("Softplus", -scores) + (1 - wanted) * tape.g.op("Softplus", scores)
     count = tape.g.op("Size", given).cast(np.float32)
@@ -303,7 +304,20 @@ def _class_weights(weights: Value, classes: int | str) -> Value:
 def _error(prediction: Traced, target: Traced | ArrayLike) -> tuple[Value, Value]:
     wanted = _value(_tape_of(prediction), target).cast(np.float32)
     predicted = prediction.value.cast(np.float32)
-    return predicted - wanted.reshape_like(predicted), wanted.g.op("Size", wanted).cast(np.float32)
+    return predicted - _shaped(wanted, predicted), wanted.g.op("Size", wanted).cast(np.float32)
+
+
+def _shaped(target: Value, like: Value, without: int | None = None) -> Value:
+    """`target` in the shape of `like`, less one axis. A batch in which they differ fails, and is never broadcast."""
+    g, axes = target.g, [axis for axis in range(like.rank) if axis != without]
+    if target.known_shape == tuple(like.shape[axis] for axis in axes):
+        return target
+    with g.annotated({metadata.SOURCE_NAME: "the target's shape against the prediction's"}):
+        shaped = g.op("Reshape", target, g.sizes([like.dim(axis) for axis in axes]), allowzero=1)
+        if target.rank == len(axes) and not all(isinstance(size, int) for size in target.shape[1:]):
+            # Reshape compares only the number of values, and Concat each size.
+            shaped = g.concat([shaped.unsqueeze(0), target.unsqueeze(0)]).gather(0)
+        return g.refine(shaped, [like.shape[axis] for axis in axes])
 
 
 def _reduced(tape: Tape, each: Value, count: Value, reduction: str) -> Traced:

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from devplace.errors import DataError, UsageError
+from devplace.errors import DataError, DevplaceWarning, RunError, UsageError
 from devplace.training import TrainStep, losses
 from tests.support.onnx_models import normal, parse
 
@@ -152,3 +152,30 @@ def test_a_built_in_loss_checks_its_labels_inside_a_function():
     batch["label"][1, 2] = -1
     with pytest.raises(DataError, match="the label -1 of sample 1 is out of range"):
         first_loss(lambda y, b: losses.cross_entropy(y[:, :-1], b["label"][:, 1:], axis=2), batch)
+
+
+@pytest.mark.parametrize("loss", ["cross-entropy(y, label)", "mse(y, t)", "bce(y, t)", "cross-entropy(y, t)"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda x: x[:, :2], lambda x: x[:, :1], lambda x: np.concatenate([x, x], 1)],
+    ids=["short", "one", "long"],
+)
+def test_a_later_target_of_another_length_is_never_cut_or_broadcast(loss, change):
+    batch = {**batch_of(2, 3), "t": np.full((2, 3, 4), 0.25)}
+    with TrainStep(MODEL, loss=loss, threads=1) as step:
+        step(batch)
+        with pytest.raises(RunError, match="the target's shape against the prediction's"):
+            step({**batch, "label": change(batch["label"]), "t": change(batch["t"])})
+
+
+def test_a_later_target_with_its_axes_swapped_is_not_scrambled():
+    with TrainStep(MODEL, loss="mse(y, t)") as step:
+        step(batch := batch_of(2, 3))
+        with pytest.raises(RunError, match="the target's shape"):
+            step({**batch, "t": batch["t"].swapaxes(1, 2)})
+
+
+def test_a_column_less_a_row_is_pointed_out():
+    model = parse("(float[N, 3] x) => (float[N, 1] y) { y = MatMul(x, w) }", w=normal(3, 1))
+    with pytest.warns(DevplaceWarning, match=r"broadcast to \[N, N\]"):
+        TrainStep(model, loss=lambda outputs, b: (outputs["y"] - b["t"]) ** 2)({"x": normal(4, 3), "t": normal(4)})

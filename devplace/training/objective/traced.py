@@ -1,5 +1,6 @@
 """What a loss function computes with: stand-ins for arrays, which add to the graph whatever is done to them."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from devplace.errors import UsageError
+from devplace.errors import DevplaceWarning, UsageError
 from devplace.graph import Builder, Value
 from devplace.tensors import Array, DType
 from devplace.training.objective.numpy_functions import FUNCTIONS, apply_ufunc, as_value, index, unsupported
@@ -75,6 +76,8 @@ class Traced(NDArrayOperatorsMixin):
         # `x += y` binds x to the result, which is all that a graph can do in place.
         if method != "__call__" or options or not all(isinstance(each, Traced) for each in out):
             raise unsupported(f"{ufunc.__name__}.{method}" if method != "__call__" else f"{ufunc.__name__} in place")
+        if ufunc is np.subtract:
+            _warn_of_crossing(*_unwrapped(operands))
         return Traced(apply_ufunc(self.tape.g, ufunc, _unwrapped(operands)), self.tape)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
@@ -119,6 +122,23 @@ class Traced(NDArrayOperatorsMixin):
 
     def _refuse(self, remedy: str) -> NoReturn:
         raise UsageError(f"a loss is traced once, before any batch has values or sizes. {remedy}.")
+
+
+def _warn_of_crossing(*operands: Any) -> None:
+    """A column of predictions less a row of targets compares every sample with every other."""
+    for column, row in (operands, operands[::-1]):
+        is_data = isinstance(row, Value) and row.ir.is_graph_input() and row.rank == 1
+        if (
+            is_data
+            and isinstance(column, Value)
+            and column.ir.is_graph_output()
+            and column.known_shape == (*row.shape, 1)
+        ):
+            message = (
+                f"the loss subtracts an array of the shape [N] and the output {column.ir.name!r}, which is [N, 1]. "
+                "They broadcast to [N, N]. To compare each sample with its own target, index the output with [:, 0]."
+            )
+            warnings.warn(message, DevplaceWarning, stacklevel=2)
 
 
 def _unwrapped(x: Any) -> Any:
