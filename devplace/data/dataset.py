@@ -219,9 +219,9 @@ class Dataset:
         return keys
 
 
-def stored_specs(dataset: Dataset) -> Mapping[str, TensorSpec]:
-    """One sample of every column of its file, whether it is read or not."""
-    return dataset._source.specs
+def reader_of(dataset: Dataset) -> SampleReader:
+    """It has every column of the file, whether the dataset reads it or not."""
+    return dataset._source
 
 
 def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], workers: int) -> dict[str, Array]:

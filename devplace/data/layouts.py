@@ -4,11 +4,12 @@ Datasets, loaders and ranks see every column with its samples first. This is the
 model takes, such as time-major sequences or ids beside their lengths, and the way back.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from devplace.data.arrays import ArraySource
 from devplace.data.dataset import column_for, find_column
 from devplace.data.ragged import RAGGED, Ragged
 from devplace.errors import DataError
@@ -61,10 +62,12 @@ _PLAIN = SampleLayout()
 class Layouts:
     """Those that the model or the user has told. The first data that is seen settles those of the other columns."""
 
-    def __init__(self, told: Mapping[str, SampleLayout] | None = None, inputs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, told: Mapping[str, SampleLayout] | None = None, inputs: Mapping[str, int | None] | None = None
+    ) -> None:
         self.known = dict(told or {})
-        self.inputs = inputs
-        """The model's, in the order in which a database's unnamed columns feed them."""
+        self.inputs = dict(inputs or {})
+        """The ranks of the model's, in the order in which a database's unnamed columns feed them."""
         self.is_plain = all(layout.is_plain for layout in self.known.values())
         for name, layout in list(self.known.items()):
             self.known.setdefault(name.rpartition("/")[2], layout)
@@ -90,6 +93,33 @@ class Layouts:
             if not find_column(name, self.known):
                 alike = (axis for other, axis in sequences if shape[1 : axis + 1] == other[1 : axis + 1])
                 self.known[name] = SampleLayout(next(alike, 0), reason=BY_SHAPE)
+
+    def is_batch(self, shapes: Mapping[str, Shape]) -> bool:
+        """Whether a record of these shapes has a batch axis. Ragged values look the same with and without one."""
+        lengths = {self[name].lengths for name in shapes}
+        for name, rank in self.inputs.items():
+            shape = shapes.get(find_column(name, shapes) or "", ())
+            if not shape or len(shape) != rank or self[name].lengths:
+                continue
+            if self[name].axis > 0 or (shape[0] != 1 if name in lengths else rank > 1 and shape[0] == 1):
+                return True
+        return False
+
+    def joined(self, records: Iterable[Mapping[str, Array]], what: str) -> dict[str, Array]:
+        """One batch of all these, each of which is checked."""
+        parts: dict[str, list[Array]] = {}
+        for index, batch in enumerate(records):
+            ArraySource(self.by_sample(batch, place := f"record {index} of {what}"), place)
+            for name, array in batch.items():
+                parts.setdefault(name, []).append(array)
+        joined = {}
+        for name, arrays in parts.items():
+            filled = [array for array in arrays if array.size] or arrays[:1]
+            if len(specs := {str(self[name].by_sample(TensorSpec.of(array))) for array in filled}) > 1:
+                differing = " and ".join(sorted(specs)[:2])
+                raise DataError(f"the records of {what} have {name!r} as {differing}. Pad them to one shape.")
+            joined[name] = np.concatenate(filled, self[name].axis)
+        return joined
 
     def ragged(self, names: Collection[str]) -> list[str]:
         return [] if self.is_plain else [name for name in names if self[name].lengths]

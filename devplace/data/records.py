@@ -1,6 +1,6 @@
 """Samples that are a database's records: TensorProtos, or the Datum messages of Caffe 1."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -56,9 +56,7 @@ class RecordSource:
         columns = [(position, name, out[name]) for position, name in enumerate(self.specs) if name in out]
         for row, index in enumerate(indices.tolist()):
             try:
-                tensors = _tensors(self._database.value(index))
-                if len(tensors) != len(self.specs):
-                    raise ValueError(f"it has {len(tensors)} tensors, but the first record has {len(self.specs)}")
+                tensors = self._tensors(index)
                 for position, name, buffer in columns:
                     if position == 0 and self._transform:
                         self._transform.write(
@@ -79,6 +77,21 @@ class RecordSource:
                         )
             except (DecodeError, ValueError) as error:
                 raise self._unreadable(index, error) from error
+
+    def whole_records(self) -> Iterator[list[Array]]:
+        """Each record's tensors as they are stored, whatever their shapes."""
+        for index in range(len(self)):
+            try:
+                tensors = self._tensors(index)
+                yield [np.atleast_1d(tensor_array(tensor)) for tensor in tensors]
+            except (DecodeError, ValueError) as error:
+                raise self._unreadable(index, error) from error
+
+    def _tensors(self, index: int) -> list[Message]:
+        tensors = _tensors(self._database.value(index))
+        if len(tensors) != len(self.specs):
+            raise ValueError(f"it has {len(tensors)} tensors, but the first record has {len(self.specs)}")
+        return tensors
 
     def _image(self, tensor: Message, index: int) -> "Image":
         if tensor.data_type != TensorProto.STRING:

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from devplace.arguments import wrong_type
-from devplace.data.dataset import Dataset, column_for
+from devplace.data.dataset import Dataset, column_for, find_column, reader_of
 from devplace.data.images import ImageOptions
 from devplace.data.layouts import Layouts
 from devplace.data.opening import open_dataset, read_arrays
 from devplace.data.ragged import as_column
+from devplace.data.records import RecordSource
 from devplace.errors import DataError, DevplaceError, FileError
 from devplace.files import PathLike
 from devplace.tensors import Array, TensorSpec
@@ -61,11 +62,11 @@ class Samples:
         if layouts.is_plain:
             return
         if self._arrays is None:
-            found = {name: self._stored(name, at, decode=True) for at, name in enumerate(layouts.inputs)}
-            layouts.settle_by_sample({name: spec.shape or () for name, spec in found.items() if spec})
+            self._arrays = self._joined_records(open_dataset(self.name, images=self._images))
+        if self._arrays is None:
             return
         arrays = {}
-        for name in self.columns:
+        for name in self._arrays:
             with contextlib.suppress(*() if name in layouts.known else (DevplaceError, ValueError)):
                 arrays[name] = np.asarray(self._arrays[name])
         self._data = self._arrays = layouts.by_sample(arrays, self.name)
@@ -79,6 +80,19 @@ class Samples:
         layout = self.layouts[blob]
         spec = self._stored(blob, position, decode=decode or not layout.is_plain)
         return spec and layout.fed_spec(spec)
+
+    def _joined_records(self, dataset: Dataset) -> dict[str, Array] | None:
+        """The columns of a database whose records are whole batches. Otherwise it only settles the layouts."""
+        reader, inputs = reader_of(dataset), list(self.layouts.inputs)
+        names = list(reader.specs)
+        if not all(find_column(name, names) for name in inputs):
+            names = [*inputs, *(name for name in ("label", *names[len(inputs) + 1 :]) if name not in inputs)]
+        shapes = {name: spec.shape or () for name, spec in zip(names, reader.specs.values(), strict=False)}
+        if not isinstance(reader, RecordSource) or reader.images or not self.layouts.is_batch(shapes):
+            self.layouts.settle_by_sample({name: ("N", *shape) for name, shape in shapes.items()})
+            return None
+        batches = (dict(zip(names, record, strict=False)) for record in reader.whole_records())
+        return self.layouts.joined(batches, self.name)
 
     def _stored(self, blob: str, position: int, *, decode: bool) -> TensorSpec | None:
         if self._arrays is not None:

@@ -4,7 +4,7 @@ import warnings
 
 from devplace.data import Dataset
 from devplace.data.augmentation import Augmentation, unfollowed
-from devplace.data.dataset import stored_specs
+from devplace.data.dataset import reader_of
 from devplace.data.images import image_input
 from devplace.errors import DevplaceWarning, UsageError
 from devplace.training.model.source import Source
@@ -34,7 +34,10 @@ def choose_augmentation(asked: str | None, source: Source, dataset: Dataset) -> 
     if reader:
         for remark in unfollowed(reader.args):
             _warn(remark)
-        if len(stored_specs(dataset)) == len(reader.outputs) + (reader.args.get("label_type") in _WEIGHTED_LABELS) + 1:
+        if (
+            len(reader_of(dataset).specs)
+            == len(reader.outputs) + (reader.args.get("label_type") in _WEIGHTED_LABELS) + 1
+        ):
             _warn(f"the bounding boxes in the records of {dataset.name} are not cut out")
     return chosen, "the net's ImageInput" if own else ""
 

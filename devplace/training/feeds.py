@@ -72,10 +72,11 @@ def find_layouts(source: Source, settings: Settings) -> Layouts:
     told = {name: layout for name, layout in source.layouts().items() if not find_column(name, given)} | given
     if all(layout.is_plain for layout in told.values()):
         return Layouts(told)
-    inputs = source.input_ranks([name for term in choose_terms(source, settings) for name in term.outputs])
+    with warnings.catch_warnings(action="ignore"):  # The data may yet feed what looks like a weight.
+        inputs = source.input_ranks([name for term in choose_terms(source, settings) for name in term.outputs])
     # Lengths that the init net makes are the same for every batch, and do not count samples.
     fixed = [name for name, layout in told.items() if name not in given and layout.lengths not in (None, *inputs)]
-    return Layouts({name: layout for name, layout in told.items() if name not in fixed}, list(inputs))
+    return Layouts({name: layout for name, layout in told.items() if name not in fixed}, inputs)
 
 
 def open_feed(data: Any, name: str, source: Source, settings: Settings, reading: Reading, ranks: Communicator) -> Feed:

@@ -58,7 +58,7 @@ class Run:
     def batches(self):
         return [self.batch(range(SAMPLES)[at : at + self.batch_size]) for at in range(0, SAMPLES, self.batch_size)]
 
-    def database(self, path):
+    def database(self, path, items=None):
         def tensor(name, array):
             kind, field = {"f4": (1, "float_data"), "i4": (2, "int32_data"), "i8": (10, "int64_data")}[
                 array.dtype.str[1:]
@@ -67,7 +67,7 @@ class Run:
             dims = array.shape if array.ndim > 1 else ()
             return {"name": name, "data_type": kind, "dims": dims, field: array.ravel().tolist()}
 
-        records = ([tensor(*item) for item in self.sample(index).items()] for index in range(SAMPLES))
+        records = ([tensor(*part) for part in item.items()] for item in items or map(self.sample, range(SAMPLES)))
         values = (TensorProtos(protos=record).SerializeToString() for record in records)
         return written(path, minidb_bytes({b"%02d" % index: value for index, value in enumerate(values)}))
 
@@ -157,6 +157,8 @@ def test_the_plan_shows_how_the_samples_lie_and_options_overrule_it():
         ("bags", lambda data: {"ids": data["ids"][1:]}, "the lengths in 'lengths' of the dataset add up to"),
         ("bags", lambda data: {"lengths": data["lengths"].cumsum()}, "lengths and not offsets"),
         ("bags", lambda data: {"lengths": -data["lengths"]}, "one whole number from 0 up"),
+        ("bags", lambda data: {"ids": np.append(data["ids"][:-1], -1)}, "the id -1 of sample 13 is out of range"),
+        ("bags", lambda data: {"other_ids": data["other_ids"] + 9}, "its table has 9 rows"),
         ("bags", lambda data: {"lengths": None}, "no array named 'lengths'"),
     ],
 )
@@ -165,6 +167,24 @@ def test_data_that_lies_otherwise_is_refused(name, change, message):
     data = {key: array for key, array in (run.data | change(run.data)).items() if array is not None}
     with pytest.raises(DataError, match=message):
         run.trainer(data).plan()
+
+
+@pytest.mark.parametrize(("name", "size"), [("stacked_lstm", 4), ("bags", 4), ("bags", 1), ("embedded_gru", 1)])
+def test_records_may_be_whole_batches_as_a_reader_of_batch_size_0_takes_them(tmp_path, name, size):
+    run = Run(name)
+    batches = [run.batch(range(SAMPLES)[start : start + size]) for start in range(0, SAMPLES, size)]
+    run.trainer(run.database(tmp_path / "db", batches)).fit(tmp_path)
+    run.assert_reached_in(tmp_path)
+
+
+def test_a_first_state_that_the_init_net_repeats_for_one_batch_size_serves_any(tmp_path):
+    run, names = Run("stacked_lstm"), ["h0", "c0", "h1", "c1"]
+    model = devplace.load(run.net, run.options.pop("init"))
+    filled = model.with_weights({name: np.full((1, 5, 4), 0.3, np.float32) for name in names})
+    data = {name: np.full_like(array, 0.3) if name in names else array for name, array in run.data.items()}
+    Trainer(model, data, batch_size=4).fit(tmp_path / "fed")
+    Trainer(filled, {k: x for k, x in data.items() if k not in names}, batch_size=4).fit(tmp_path / "filled")
+    np.testing.assert_allclose(losses_in(tmp_path / "filled"), losses_in(tmp_path / "fed"), atol=1e-6)
 
 
 def test_a_record_with_a_wrong_length_is_named(tmp_path):
@@ -176,7 +196,7 @@ def test_a_record_with_a_wrong_length_is_named(tmp_path):
 
 
 def test_an_array_that_is_not_read_cannot_be_given_a_layout():
-    with pytest.raises(UsageError, match="names 'token', which the model does not read. Did you mean 'tokens'"):
+    with pytest.raises(UsageError, match=r"names 'token', which the model does not read. Did you mean 'tokens'"):
         Run("embedded_gru").trainer(batch_axes={"token": 1}).plan()
 
 

@@ -36,6 +36,22 @@ def one_replica(model: Model, blob: str | None) -> tuple[Model, int]:
     return replace(replica, source=model.source, files=model.files), len(found)
 
 
+def with_shared_states(model: Model) -> Model:
+    """An initial state that the init net repeats for each sample, as the one row that serves any number of them."""
+    written, rows = {blob for op in model.net.ops for blob in op.outputs}, {}
+    for op in (op for op in model.net.ops if op.type == "RecurrentNetwork"):
+        for place, blob in enumerate(op.inputs):
+            if (
+                place in op.args.get("initial_recurrent_state_ids", ())
+                and blob in model.weights
+                and blob not in written
+            ):
+                state = model.weights[blob]
+                if state.ndim > 1 and state.size > state.shape[-1] and (state == state[(0,) * (state.ndim - 1)]).all():
+                    rows[blob] = state[(0,) * (state.ndim - 1)]
+    return model.with_weights(rows) if rows else model
+
+
 def with_trained_weights(model: Model, weights: Mapping[str, Array], copies: Mapping[str, str]) -> Model:
     """All other blobs of the init net keep the values that they had in training, but `copies` follow their weights."""
     model = _without_random_fills(model)

@@ -28,7 +28,7 @@ from devplace.net.roles.outputs import find_outputs
 from devplace.net.roles.training_nets import TrainingNet, without_frees
 from devplace.net.versions import Dataflow
 from devplace.tensors import Array, InputSpecs, TensorSpec
-from devplace.training.model.caffe2_nets import one_replica, with_trained_weights
+from devplace.training.model.caffe2_nets import one_replica, with_shared_states, with_trained_weights
 from devplace.training.model.layouts import of_net
 from devplace.training.model.source import Forward, Labelled
 from devplace.training.model.trainable import Trainable
@@ -51,6 +51,7 @@ class Caffe2Source:
         """The net as it was given, with its optimizer's operators and all of its replicas."""
         named = settings.loss if isinstance(settings.loss, str) else settings.output
         model, self.replicas = (model, 1) if as_released else one_replica(model, named)
+        model = with_shared_states(model)
         self._model, self._settings, self.weights = model, settings, model.weights
         self._originals = {} if as_released else originals(model.init)
         self._export = partial(export, rules=rules)

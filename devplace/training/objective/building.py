@@ -4,6 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ import onnx_ir as ir
 from devplace.errors import DevplaceError, DevplaceWarning, UsageError, suggestion
 from devplace.graph import Builder, Value, metadata
 from devplace.graph.nodes import attributes_of, lineage
+from devplace.tensors import Array
 from devplace.training import losses
 from devplace.training.model.source import Labelled
 from devplace.training.objective.attaching import Attached, Target, attach, infer_kind
@@ -73,6 +75,7 @@ def build_objective(
     tape = Tape(g)
     heads = {term.outputs[0]: Head(g[term.outputs[0]], weights, probe) for term in terms if term.is_attached}
     _expand_loss_operators(tape)
+    _expect_ids(tape)
     for each in labelled:
         if g[each.scores].known_shape is not None and g[each.scores].rank == 2:
             losses.expect_labels(tape, g[each.labels], g[each.scores], each.axis, each.ignored)
@@ -207,6 +210,24 @@ def _expand_loss_operators(tape: Tape) -> None:
                 losses.expect_labels(tape, labels, scores, 1, ignored)
                 continue
             _become(node, loss.cast(scores.dtype))
+
+
+def _expect_ids(tape: Tape) -> None:
+    """Caffe2's bags refuse a negative id, which ONNX's Gather would count from the end."""
+    for node in tape.g.model.graph:
+        if node.op_type != "Gather" or not node.metadata_props.get(metadata.SOURCE_TYPE, "").startswith("Sparse"):
+            continue
+        table, ids = (tape.g.wrap(value) for value in node.inputs if value is not None)
+        if table.ir.is_initializer() and ids.ir.is_graph_input() and isinstance(rows := table.shape[0], int):
+            problem = (
+                f"the id {{value}} of sample {{sample}} is out of range: its table has {rows} rows. "
+                "Renumber the ids from 0, and leave padding out."
+            )
+            tape.checks.append(TargetCheck(ids.ir.name or "", partial(_outside, rows), problem))
+
+
+def _outside(end: int, ids: Array) -> tuple[Array, Array]:
+    return ids, (ids < 0) | (ids >= end)
 
 
 def _become(node: ir.Node, successor: Value) -> None:
