@@ -7,6 +7,7 @@ from onnx_ir.passes.common import InlinePass
 
 from devplace.errors import GraphError
 from devplace.graph.builder import IR_VERSION, OPSET
+from devplace.graph.files import from_proto
 from devplace.graph.nodes import describe, operator_of
 from devplace.graph.old_operators import keep_rounding_of_resize, modernise, without_ceil_mode
 
@@ -64,7 +65,7 @@ def _upgraded(model: ir.Model, version: int) -> ir.Model:
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = ir.Tensor(value.const_value.numpy().copy(), value.const_value.dtype, name=value.name)
     try:
-        result = ir.from_proto(version_converter.convert_version(ir.to_proto(model), OPSET))
+        result = from_proto(version_converter.convert_version(ir.to_proto(model), OPSET))
     except (RuntimeError, version_converter.ConvertError, onnx.shape_inference.InferenceError) as error:
         if unknown := next((node for node in graph.all_nodes() if _is_unknown(node, version)), None):
             raise GraphError(f"{describe(unknown)} is not in ONNX's opset {version}. Export the model again.") from None

@@ -237,3 +237,36 @@ def test_the_names_in_a_file_of_the_torchscript_exporter(name, size, is_trained)
     model.producer_name = "pytorch"
     model.graph.initializer[1].name = model.graph.node[1].input[1] = name
     assert (roles_of(model)[name].status == "trained") == is_trained
+
+
+def test_a_file_of_the_first_model_zoo_trains_and_keeps_its_form(tmp_path):
+    inputs = "float[N, 6] data, float[6, 3] w, float[3] b"
+    text = f"m ({inputs}) => (float[N, 3] y) {{ h = MatMul(data, w) y = Add<broadcast = 1, axis = 1>(h, b) }}"
+    old, new = (
+        model_of(*each, w=(6, 3), b=(3,)) for each in ((text, 6), (text.replace("<broadcast = 1, axis = 1>", ""),))
+    )
+    old.ir_version = 3
+    Trainer(old, DATA).fit(tmp_path / "old")
+    Trainer(new, DATA).fit(tmp_path / "new")
+    assert_close(initializers(tmp_path / "old"), initializers(tmp_path / "new"))
+    saved = onnx.load(tmp_path / "old" / "model.onnx")
+    assert (saved.ir_version, saved.opset_import[0].version, len(saved.graph.input)) == (3, 6, 3)
+
+
+def test_a_head_that_the_model_does_not_declare_trains_and_is_saved(tmp_path):
+    text = "m (float[N, 6] data) => (float[N, 3] y) { y = MatMul(data, old) z = MatMul(data, w) }"
+    Trainer(model_of(text, w=(6, 3), old=(6, 3)), DATA, output="z").fit(tmp_path / "head")
+    Trainer(reshaping("N"), DATA).fit(tmp_path / "plain")
+    found, expected = (run_stock(tmp_path / name / "model.onnx", DATA) for name in ("head", "plain"))
+    np.testing.assert_allclose(found["z"], expected["y"], atol=1e-6)
+
+
+def test_the_scores_behind_a_zip_map_train(tmp_path):
+    text = """m (float[N, 6] data) => (seq(map(int64, float)) z) {
+        h = MatMul(data, w) p = Softmax(h) z = ai.onnx.ml.ZipMap<classlabels_int64s = [0, 1, 2]>(p) }"""
+    model = model_of(text, w=(6, 3))
+    model.opset_import.add(domain="ai.onnx.ml", version=1)
+    Trainer(model, DATA).fit(tmp_path / "map")
+    Trainer(reshaping("N"), DATA).fit(tmp_path / "plain")
+    assert_close(initializers(tmp_path / "map"), {"w": initializers(tmp_path / "plain")["w"]})
+    assert list(run_stock(tmp_path / "map" / "model.onnx", DATA)["z"][0]) == [0, 1, 2]

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
+from onnx_ir.passes.common import ShapeInferencePass
 
 from devplace.data import ImageOptions
 from devplace.data.layouts import SampleLayout
@@ -44,6 +45,7 @@ class OnnxSource:
         self._data_files = external_files(model)
         self.name = str(path or "the model")
         self.files: Sequence[Path] = [] if path is None else [path, *self._data_files]
+        _declare(model, settings.output)
         self.weights = StoredModel(model, inline=settings.lora is not None, as_released=as_released)
         self._prepared = prepare(self.weights, settings, generator, as_released=as_released)
         self._model, self.catalogue = self._prepared.model, self._prepared.weights
@@ -146,6 +148,14 @@ class OnnxSource:
             if up in weights
         }
         return {name: array for name, array in arrays.items() if name in self.weights}, adapters
+
+
+def _declare(model: ir.Model, output: str | None) -> None:
+    """Make an output of a head that leads to none, so that it trains and the saved model gives it."""
+    value = ir.convenience.create_value_mapping(model.graph, include_subgraphs=False).get(output or "")
+    if value is not None and value.producer() and not value.uses() and not value.is_graph_output():
+        ShapeInferencePass(check_type=False, strict_mode=False)(model)
+        model.graph.outputs.append(value)
 
 
 def _evaluate(model: ir.Model, value: ir.Value) -> Array | None:

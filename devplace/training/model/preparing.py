@@ -16,7 +16,6 @@ from devplace.graph import metadata
 from devplace.graph.cleanup import remove_unused
 from devplace.graph.names import Names
 from devplace.graph.nodes import describe
-from devplace.graph.old_operators import without_ceil_mode
 from devplace.graph.opsets import to_current_opset
 from devplace.graph.splicing import Splicer
 from devplace.training.model import released
@@ -54,10 +53,15 @@ def prepare(stored: StoredModel, settings: Settings, generator: Generator, *, as
     own = set(model.graph.initializers)
     for value in [value for value in model.graph.inputs if value.is_initializer()]:
         model.graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, 4)  # Before that, they had to be inputs.
     _lift_tensors(model, settings, with_constants=not as_released)
     if model.functions:
         InlinePass()(model)
     model.graph.sort()
+    for position, value in enumerate(list(model.graph.outputs)):
+        # A classifier's scores train, not the dictionaries that are made of them.
+        if (node := value.producer()) is not None and node.op_type == "ZipMap" and node.inputs[0] is not None:
+            model.graph.outputs[position] = node.inputs[0]
     remove_unused(model.graph)
     _label_nodes(model.graph)
     floats = {name: value for name, value in model.graph.initializers.items() if name in stored and is_float(value)}
@@ -76,7 +80,6 @@ def prepare(stored: StoredModel, settings: Settings, generator: Generator, *, as
     if half_types(model):
         widen(model)
     model = to_current_opset(model)
-    without_ceil_mode(model)
     spell_out_batch_statistics(model)
     prepared = Prepared(model, weights)
     if settings.lora is not None:
