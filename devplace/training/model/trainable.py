@@ -11,7 +11,7 @@ from devplace.autodiff.reach import reached_from
 from devplace.errors import DevplaceWarning, TrainingError, UsageError, suggestion
 from devplace.graph import metadata
 from devplace.graph.nodes import describe, values_read
-from devplace.training.model.weights import Weight, fits, is_setting, is_statistic, listed, named_by
+from devplace.training.model.weights import Weight, fits, is_setting, is_statistic, named_by
 from devplace.training.passes.nesting import inner_nodes
 from devplace.training.passes.unfolding import DERIVED_FROM
 
@@ -63,7 +63,7 @@ def find_trainable(
     parameters = [name for name in used if name not in frozen and graph.initializers[name] in reached]
     if not parameters:
         raise TrainingError(
-            f"there is nothing to train: no weight that {listed(root.name or '' for root in roots)} depends on is "
+            "there is nothing to train: no weight that the loss depends on is "
             "left. Check `freeze=`, `loss=` and any StopGradient, and that the net came with its weights. `train=` "
             "names weights that were taken for constants."
         )
