@@ -101,6 +101,10 @@ def _deployed_outputs(
     for prediction in predictions:
         losses = [training.ops[position] for position in flow.consumers[prediction] if position in judges]
         chosen += _prediction_blobs(editor, losses, prediction.blob)
+    # A placed net hands its prediction out through a copy.
+    copies = (op for op in training.ops if op.type.startswith("Copy") and op.outputs[0] in declared)
+    handed_out = {op.inputs[0]: op.outputs[0] for op in copies if op.inputs[0] not in declared}
+    chosen = [handed_out.get(blob, blob) for blob in chosen]
     # Other results count too, unless they need what only the losses do.
     needed = flow.needed_for(predictions)
     fed = {version for position in needed for version in flow.reads[position]}

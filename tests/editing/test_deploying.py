@@ -10,8 +10,10 @@ import devplace
 from devplace import Net
 from devplace.editing import fold_batch_norm, strip_training, take_replica
 from devplace.errors import NetError
+from devplace.placement import place
 from tests.support.edited_nets import SAMPLE_NETS, assert_valid, lines, model_of, op
 from tests.support.real_caffe2 import run_all_in_caffe2
+from tests.support.training_runs import small_net
 
 RECORDED = Path(__file__).with_name("recorded")
 TRUNK = "Conv SpatialBN Relu Dropout Conv"
@@ -167,3 +169,9 @@ def test_a_replica_that_is_absent_or_not_separable_is_refused():
         take_replica(model, 1)
     with pytest.raises(NetError, match="Choose one of: 0, 1"):
         take_replica(model, 2)
+
+
+def test_a_placed_net_keeps_the_name_of_its_prediction():
+    deployed = strip_training(place(small_net(head="SoftmaxWithLoss"), "cuda:0"))
+    assert deployed.net.external_outputs == ("out",)
+    assert [op.type for op in deployed.net.ops[-2:]] == ["Softmax", "CopyGPUToCPU"]
