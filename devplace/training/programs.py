@@ -206,6 +206,10 @@ class Programs:
             model = update_statistics(model, forward.statistics)
             model, rows = self.tables.expose(model) if self.tables else (model, {})
             model = self._flattened(differentiate(model, MEANS, gradients | rows, seed=_SEED))
+            if self.tables and self._settings.tuning and self._device == CPU:
+                from devplace.training.passes.bags import sum_bags_by_rows
+
+                model = sum_bags_by_rows(model)
         views = packings["parameters"].views(self._state.strategy.gradient)
         memory = {gradients[name]: view for name, view in views.items()} | {MEANS: self.means, _SEED: self.seed}
         memory |= {updated(name): view for name, view in packings["statistics"].views(self.next_statistics).items()}

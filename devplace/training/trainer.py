@@ -152,7 +152,7 @@ class Trainer:
             hosts = (ranks or 1,) if must_launch(ranks) else communicator.hosts
             course = self._course(communicator, self._job.open(ranks=sum(hosts)))
             sizes = [course.usual_size(rank, sum(hosts)) for rank in range(sum(hosts))]
-            course.task.warn_of_coupling(sum(hosts), self.settings.accumulate)
+            course.task.warn_of_coupling(sum(hosts), self._job.settings.accumulate)
             return course.plan | describe_ranks(self._job, course.task, sizes, hosts, communicator)
 
     def _fit(

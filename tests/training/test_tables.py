@@ -8,7 +8,7 @@ import pytest
 from onnx import numpy_helper
 
 from devplace import Trainer
-from devplace.net.recipes.rows import sum_rows, update_rows
+from devplace.net.recipes.rows import Occurrences, sum_rows
 from devplace.training import TrainStep
 from tests.support.command_line import devplace_command
 from tests.support.training_runs import assert_close, changed, losses_in, train_on_ranks
@@ -119,9 +119,17 @@ def test_repeated_ids_take_their_turns(count):
         expected[place] = np.sin(expected[place] + value)
         totals[place] += value
 
-    update_rows(lambda part, rows: np.sin(rows + part, out=rows), ids, values, [table])
+    Occurrences(ids).update(lambda part, rows: np.sin(rows + part, out=rows), values, [table])
     distinct, sums = sum_rows(ids, values)
 
     np.testing.assert_allclose(table, expected)
     assert distinct.tolist() == sorted(set(ids))
     np.testing.assert_allclose(sums, totals[distinct])
+
+
+def test_rows_in_many_blocks_are_all_updated():
+    ids, table = np.random.default_rng(0).integers(0, 3000, 5000), np.zeros((3000, 32), np.float32)
+
+    Occurrences(ids).update(lambda part, rows: np.add(rows, part, out=rows), np.ones((5000, 32), np.float32), [table])
+
+    np.testing.assert_array_equal(table.T, np.tile(np.bincount(ids, minlength=3000), (32, 1)))

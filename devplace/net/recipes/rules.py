@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from devplace.net.recipes.rows import sum_rows, update_rows
+from devplace.net.recipes.rows import Occurrences, put_rows, sum_rows
 from devplace.tensors import Array
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_VALUES_WORTH_A_ROUND = 1500
 
 
 class NumpyRule(NamedTuple):
@@ -170,9 +171,9 @@ def weight_scale(
 @rule("ScatterWeightedSum", changes="w")
 def scatter_weighted_sum(w: Array, weight: Array, ids: Array, values: Array, lr: Array) -> None:
     if weight.item() != 1:
-        update_rows(lambda _, rows: np.multiply(rows, weight.item(), out=rows), ids, values, [w])
+        Occurrences(ids).update(lambda _, rows: np.multiply(rows, weight.item(), out=rows), values, [w])
     distinct, sums = sum_rows(ids, values)
-    w[distinct] += sums * lr.item()
+    put_rows(w, distinct, w.take(distinct, 0) + sums * lr.item())
 
 
 @rule("SparseMomentumSGDUpdate", changes="values m w")
@@ -180,14 +181,23 @@ def sparse_momentum(
     values: Array, m: Array, lr: Array, w: Array, ids: Array, *, momentum: float = 0, nesterov: int = 0
 ) -> None:
     update = partial(momentum_sgd_update, momentum=momentum, nesterov=nesterov)
-    update_rows(lambda g, w, m: update(g, m, lr, w), ids, values, [w, m], keep=True)
+    Occurrences(ids).update(lambda g, w, m: update(g, m, lr, w), values, [w, m], keep=True)
 
 
 @rule("SparseAdagrad", "RowWiseSparseAdagrad", changes="w h")
 def sparse_adagrad(
     w: Array, h: Array, ids: Array, values: Array, lr: Array, *, epsilon: float = 1e-5, weight_decay: float = 0
 ) -> None:
-    update_rows(lambda g, w, h: adagrad(w, h, g, lr, epsilon=epsilon, weight_decay=weight_decay), ids, values, [w, h])
+    found, update = Occurrences(ids), partial(adagrad, epsilon=epsilon, weight_decay=weight_decay)
+    if weight_decay or found.repeats.max(initial=0) <= 2 + values.size // _VALUES_WORTH_A_ROUND:
+        found.update(lambda g, w, h: update(w, h, g, lr), values, [w, h])
+        return
+    # Without decay no step depends on the weights, so a frequent id can take all of its steps at once.
+    g = values.reshape(ids.size, *w.shape[1:]).take(found.order, 0)
+    squares, steps = np.maximum(found.running_sums(h.take(found.distinct, 0), _squares(g, h)), 0), np.zeros_like(g)
+    _descend(steps, g, squares, lr.item(), epsilon)
+    put_rows(h, found.distinct, squares[found.starts + found.repeats - 1])
+    put_rows(w, found.distinct, w.take(found.distinct, 0) + np.add.reduceat(steps, found.starts))
 
 
 @rule("SparseAdam", "RowWiseSparseAdam", changes="w m v")
@@ -216,14 +226,16 @@ def sparse_adam(
         rectified = math.sqrt((rho - 4) * (rho - 2) * limit / ((limit - 4) * (limit - 2) * rho)) if enableRAdam else 1
         adam(w, m, v, g, lr * rectified, iteration, beta1=beta1, beta2=beta2, epsilon=epsilon)
 
-    update_rows(update, ids, values, [w, m, v])
+    Occurrences(ids).update(update, values, [w, m, v])
 
 
 @rule("SparseAdadelta", changes="w h d")
 def sparse_adadelta(
     w: Array, h: Array, d: Array, ids: Array, values: Array, lr: Array, *, epsilon: float = 1e-5, decay: float = 0.95
 ) -> None:
-    update_rows(lambda g, w, h, d: adadelta(w, h, d, g, lr, epsilon=epsilon, decay=decay), ids, values, [w, h, d])
+    Occurrences(ids).update(
+        lambda g, w, h, d: adadelta(w, h, d, g, lr, epsilon=epsilon, decay=decay), values, [w, h, d]
+    )
 
 
 @rule("SparseFtrl", changes="w nz")
@@ -239,7 +251,7 @@ def sparse_ftrl(
     lambda2: float = 1e-3,
 ) -> None:
     update = partial(ftrl, alpha=alpha, beta=beta, lambda1=lambda1, lambda2=lambda2)
-    update_rows(lambda g, w, nz: update(w, nz, g), ids, values, [w, nz])
+    Occurrences(ids).update(lambda g, w, nz: update(w, nz, g), values, [w, nz])
 
 
 @rule("Unique", results=2)

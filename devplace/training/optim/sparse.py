@@ -9,7 +9,7 @@ import numpy as np
 from devplace.distributed import Part
 from devplace.distributed.strategy import BLOCK, squared_norm
 from devplace.errors import TrainingError
-from devplace.net.recipes.rows import sum_rows
+from devplace.net.recipes.rows import put_rows, sum_rows
 from devplace.training.optim.groups import Group, Updater
 from devplace.training.optim.optimizers import Optimizer
 from devplace.training.tables import Tables
@@ -50,4 +50,4 @@ class SparseUpdater(Updater):
             weights, *state = (rows.reshape(-1) for rows in taken)
             self._update(run, Part(slice(0), weights, sums.reshape(-1) * scale, tuple(state)), step, updates)
             for array, rows in zip(whole, taken, strict=True):
-                array[ids] = rows
+                put_rows(array, ids, rows)
