@@ -86,9 +86,10 @@ def _named_for(net: Net, init: Net) -> Net:
     present = {blob for op in init.ops for blob in op.outputs}
     names = {}
     for blob in present - wanted:
-        other = blob.removeprefix(_FIRST_REPLICA) if blob.startswith(_FIRST_REPLICA) else _FIRST_REPLICA + blob
-        if other in wanted and other not in present:
-            names[blob] = other
+        for scope in (_FIRST_REPLICA, "cpu_0/"):
+            other = blob.removeprefix(scope) if blob.startswith(scope) else scope + blob
+            if other in wanted and other not in present:
+                names[blob] = other
 
     def renamed(blobs: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(renamed_weight(blob, names) for blob in blobs)

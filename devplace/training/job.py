@@ -103,6 +103,8 @@ class Job:
             self.recipe = read_recipe(net)
             if self.recipe.batch_size and not self._has_batch_size:
                 self.asked = replace(self.asked, batch_size=self.recipe.batch_size)
+            if (self.asked.loss, self.asked.output, self.asked.target) == (None, None, None):
+                self.asked = replace(self.asked, loss=dict.fromkeys(self.recipe.losses, 1.0))
             ranks = ranks or connect(self.asked.stall_seconds).size
             self.settings = _with_groups_of_samples(self.asked, self.recipe.batch_norm_groups, ranks)
         elif types := optimizer_of(net):

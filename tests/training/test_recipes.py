@@ -55,7 +55,16 @@ def test_each_policy_gives_caffe2s_rates(cases):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_go_on_as_caffe2_and_resuming_changes_nothing(ranks, cases, tmp_path):
-    names = ("global_norm", "one_table_thrice", "only_a_table", "sparse_replicas", "batch_norm", "batch_norm_replicas")
+    names = (
+        "global_norm",
+        "one_table_thrice",
+        "only_a_table",
+        "sparse_replicas",
+        "time_major",
+        "two_losses",
+        "batch_norm",
+        "batch_norm_replicas",
+    )
     runs = {tmp_path / name: arguments(cases / name) for name in names}
     adam = [*arguments(cases / "adam"), "--resume"]
     # With these shares, a rank of three has no sample.
@@ -219,6 +228,16 @@ def before(kind, *ops):
 def test_an_update_that_cannot_be_followed_is_refused_by_name(name, change, message, cases, tmp_path):
     with pytest.raises(TrainingError, match=message):
         fit(edited(net_of(cases / name), change), cases, tmp_path)
+
+
+def test_a_loss_that_caffe2_adds_up_over_the_samples_is_refused(cases, tmp_path):
+    def unreduced(op):
+        if op.type != "SoftmaxWithLoss":
+            return [op]
+        return [Op.make("Softmax", "out", "prob"), Op.make("LabelCrossEntropy", ["prob", "label"], "loss")]
+
+    with pytest.raises(TrainingError, match="'loss' has many values"):
+        fit(edited(net_of(cases / "momentum"), unreduced), cases, tmp_path)
 
 
 def test_state_that_the_checkpoint_lacks_is_named(cases, tmp_path):

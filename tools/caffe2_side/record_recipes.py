@@ -91,6 +91,55 @@ def tied(model):
     return head(model, model.MatMul([bag, shared], "scores", trans_b=1), 20)
 
 
+def weighted_bags(model):
+    weights = model.FlattenToVec(model.Slice("data", "three", starts=[0, 0], ends=[-1, 3]), "weights")
+    inputs = [
+        table(model, "table"),
+        model.StopGradient(weights, weights),
+        model.FlattenToVec("ids", "flat_ids"),
+        "lengths",
+    ]
+    return head(model, model.SparseLengthsWeightedSum(inputs, "bag"), 4)
+
+
+def time_major(model):
+    """The samples take turns among the ids, which decides the order of a repeated id's updates."""
+    rows = model.Gather([table(model, "table"), model.Transpose("ids", "ids_by_time")], "rows")
+    return head(model, model.Transpose(model.Tanh(rows, "hidden"), "by_sample", axes=[1, 0, 2]), 12)
+
+
+def scaled_afterwards(model, scale):
+    return model.Scale(dense(model), "scaled_loss", scale=scale)
+
+
+def two_losses(model):
+    loss = dense(model)
+    penalty = model.Scale(model.net.LpNorm("fc_w", "squares"), "penalty", scale=0.1)
+    model.AddGradientOperators([loss, penalty])
+    MOMENTUM(model)
+
+
+def as_in_2017(build):
+    """Nothing marks the gradient operators, and they share their blobs."""
+
+    def unmarked(model):
+        from caffe2.python import memonger
+
+        build(model)
+        kept = {x.values if isinstance(x, core.GradientSlice) else x for x in model.param_to_grad.values()}
+        model.net.Proto().CopyFrom(memonger.share_grad_blobs(model.net, ["loss"], kept, "", share_activations=False))
+        for op in model.net.Proto().op:
+            op.ClearField("is_gradient_op")
+
+    return unmarked
+
+
+def scaled_weight(model):
+    brew.fc(model, "data", "fc", 5, 8)
+    again = model.net.FC(["data", model.Scale("fc_w", "twice", scale=2.0), "fc_b"], "again")
+    return head(model, model.Tanh(model.Mul(["fc", again], "product"), "hidden"), 8)
+
+
 def built(forward, *updates, seed=None):
     def build(model):
         loss = forward(model)
@@ -241,9 +290,14 @@ CASES = {
     "summed_tables": built(summed_tables, MOMENTUM),
     "only_a_table": built(only_a_table, ADAGRAD),
     "tied": built(tied, ADAGRAD),
+    "weighted_bags": built(weighted_bags, of("adam")),
+    "time_major": built(time_major, ADAGRAD),
+    "two_losses": two_losses,
+    "unmarked": as_in_2017(built(scaled_weight, decay_then(MOMENTUM))),
     "two_replicas": parallel(dense, 2, optimizer_builder_fun=decay_then(sgd(momentum=0.9, max_gradient_norm=0.5))),
     "batch_norm": built(normalized, MOMENTUM),
     "batch_norm_replicas": parallel(normalized, 2, optimizer_builder_fun=MOMENTUM),
+    "memonger_replicas": parallel(scaled_afterwards, 2, optimizer_builder_fun=MOMENTUM, optimize_gradient_memory=True),
     "three_replicas": parallel(dense, 3, param_update_builder_fun=detectron),
     "shared_replicas": parallel(dense, 2, optimizer_builder_fun=of("adam"), shared_model=True),
     "sparse_replicas": as_on_gpus(parallel(gathered, 2, optimizer_builder_fun=ADAGRAD)),
@@ -297,13 +351,14 @@ def epoch(net, data):
     """Each step's loss. Replicas share the batch; four cannot share six samples, so they get two batches."""
     scopes = sorted(blob[: -len("loss")] for op in net.op if op.type == "SoftmaxWithLoss" for blob in op.output[1:])
     size, losses = BATCH * (2 if len(scopes) == 4 else 1), []
+    seeded = [op.input[0] for op in net.op if op.type == "ConstantFill" and op.input]
     for step in range(STEPS_IN_AN_EPOCH):
         rows = np.arange(step * size, (step + 1) * size) % len(data["label"])
         for scope, share in zip(scopes, np.split(rows, len(scopes))):
             for name, array in data.items():
                 workspace.FeedBlob(scope + name, array[share])
         workspace.RunNetOnce(net)
-        losses.append(sum(float(workspace.FetchBlob(scope + "loss")) for scope in scopes))
+        losses.append(sum(float(workspace.FetchBlob(blob).sum()) for blob in seeded))
     return losses
 
 

@@ -68,9 +68,9 @@ class _Follower:
         self._roles = TrainingNet(self.ops, model.weights)
         self.flow = self._roles.flow
         self._blobs = {*self.flow.free(), *self.flow.written}
-        self._seeds = [op for op in self.ops if _is_seed(op)]
-        scopes = sorted({_scope(op.outputs[0]) for op in self._seeds}, key=lambda scope: (len(scope), scope))
-        names = {in_replica(op.outputs[0], scopes[0]) for op in self._seeds}
+        self._seeds = [op for position, op in enumerate(self.ops) if self._is_seed(position)]
+        scopes = sorted({_scope(op.inputs[0]) for op in self._seeds}, key=lambda scope: (len(scope), scope))
+        names = {in_replica(op.inputs[0], scopes[0]) for op in self._seeds}
         self._scopes = frozenset(scopes if len(names) * len(scopes) == len(self._seeds) and all(scopes) else ())
         self._own = "" if len(self._scopes) < 2 else like if like and _scope(like) else scopes[0]
         self._lookups = [position for position in self._roles.forward if _ids_place(self.ops[position]) is not None]
@@ -94,6 +94,10 @@ class _Follower:
                 f"{self._name} has no operators that update its weights, so `optimizer='net'` has nothing to follow. "
                 "Give the training net, or choose another `optimizer=`."
             )
+        if not self._seeds:
+            raise self._refusal(
+                ops[min(self._roles.backward)], "the backward pass does not start from a loss of the net"
+            )
 
         def is_kept(blob: str, op: Op) -> bool:
             return blob in op.inputs and all(stored_value(self._model, each) is not None for each in op.inputs)
@@ -115,6 +119,7 @@ class _Follower:
         lookups = [lookup for each in instructions for lookup in self._lookups_of(each)]
         gradients, stored = self._sorted_leaves({number for each in lookups for number in (each.ids, each.values)})
         self._require_steady_forward_pass({*gradients, *(each.table for each in lookups)}, results)
+        self._require_mean_losses()
         machines, kept = self._machines(), {results.get(blob, number) for blob, number in stored.items()}
         return Recipe(
             _with_copies(instructions, kept | set(results.values())),
@@ -125,6 +130,7 @@ class _Follower:
             self._rates(instructions, stored, results, gradients),
             len(self._scopes) or 1,
             machines,
+            [op.inputs[0] for op in self._seeds if self._twin(op.inputs[0]) == op.inputs[0]],
             self._seed(),
             self._batch_size(machines),
             self._batch_norm_groups(machines),
@@ -144,6 +150,14 @@ class _Follower:
 
     def _ids_of(self, position: int) -> Version:
         return self.flow.reads[position][_ids_place(self.ops[position]) or 0]
+
+    def _is_seed(self, position: int) -> bool:
+        """Whether the operator makes the gradient of a loss. Its name need not tell, as memonger renames blobs."""
+        op = self.ops[position]
+        if op.type != "ConstantFill" or len(op.inputs) != 1 or not op.args.get("value") or op.is_gradient_op:
+            return False
+        readers = [each for version in self.flow.writes[position] for each in self.flow.consumers.get(version, ())]
+        return bool(readers) and all(map(self._is_derivative, readers))
 
     def _is_derivative(self, position: int) -> bool:
         """Whether the operator is part of the backward pass proper. Old nets do not mark these."""
@@ -292,6 +306,16 @@ class _Follower:
                 if is_carried and blob not in self.ops[last or 0].inputs and self._twin(blob) == blob:
                     raise self._refusal(self.ops[last or 0], f"it carries {blob!r} from one batch to the next")
 
+    def _require_mean_losses(self) -> None:
+        """One replica stands for all by taking their samples together, which would count a sum over them many times."""
+        for seed in self._seeds if self._own else ():
+            version = self.flow.final(seed.inputs[0])
+            while (position := self.flow.producer.get(version)) is not None and self.ops[position].type == "Scale":
+                version = self.flow.reads[position][0]
+            op = seed if position is None else self.ops[position]
+            if op.type == "SumElements" and not op.args.get("average") and not self._roles.is_constant(version):
+                raise self._refusal(op, "each replica's loss is a sum over its samples, and not a mean")
+
     def _rates(
         self,
         instructions: Sequence[Instruction],
@@ -348,11 +372,6 @@ class _Follower:
 
 def _scope(blob: str) -> str:
     return match[2] if (match := _SCOPE.match(blob)) else ""
-
-
-def _is_seed(op: Op) -> bool:
-    names = [(f"{blob}_autogen_grad",) for blob in op.inputs] + [(f"{blob}_grad",) for blob in op.inputs]
-    return op.type == "ConstantFill" and op.outputs in names and bool(op.args.get("value"))
 
 
 def _ids_place(op: Op) -> int | None:

@@ -53,6 +53,8 @@ class Recipe:
     replicas: int
     machines: int
     """How many copies of the net add up their gradients."""
+    losses: Sequence[str]
+    """The blobs whose sum it descends, in one replica."""
     seed: float
     """The gradient of the loss with which the backward pass starts."""
     batch_size: int | None

@@ -159,11 +159,19 @@ class NetUpdater:
         return {rate.value: wanted / first for rate in rates} if first and wanted != first else {}
 
     def _require_match(self, task: Task, replicas: int) -> None:
+        # The source makes one replica's loss stand for all only if it knows it for a loss.
+        replicas = replicas if set(task.source.losses()).issuperset(self._recipe.losses) else 1
         if replicas != self._recipe.replicas:
             raise TrainingError(
                 f"the net's optimizer adds up {self._recipe.replicas} replicas, and the loss is that of {replicas}. "
                 "Leave out `loss=`, or take one replica with `devplace edit`."
             )
+        for value in (value for value in task.model.graph.outputs if value.name in self._recipe.losses):
+            if any(size != 1 for size in value.shape or ()):
+                raise TrainingError(
+                    f"the net's loss {value.name!r} has many values. Caffe2 follows their sum, and devplace their mean. "
+                    "Append an AveragedLoss and scale the rate, or choose another `optimizer=`."
+                )
         updated, trained = [self._own(blob) for blob in self._recipe.weights], task.trainable.parameters
         if others := [name for name in trained if name not in updated]:
             raise TrainingError(
