@@ -31,7 +31,7 @@ def milliseconds(folder: Path, size: int, repeats: int) -> dict[str, list[float]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment) as peer:
 
         def theirs() -> float:
-            assert peer.stdin and peer.stdout
+            assert peer.stdout
             print(file=peer.stdin, flush=True)
             return 1e3 * float(peer.stdout.readline())
 

@@ -1,4 +1,4 @@
-"""The checkpoint file: an .npz of plain arrays with a JSON header. docs/training.md describes the format."""
+"""The checkpoint file: an .npz of plain arrays with a JSON header. docs/training.md describes it."""
 
 import json
 import warnings
@@ -17,7 +17,7 @@ from devplace.tensors import Array
 
 FORMAT, VERSION = "devplace checkpoint", 2
 CHECKPOINT, _HEADER = "checkpoint.npz", "header"
-CAFFE2_CHECKPOINT = "checkpoint.minidb"
+CAFFE2_CHECKPOINT = "for_caffe2.minidb"
 
 Apart = Mapping[str, Mapping[str, Array]]
 

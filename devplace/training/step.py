@@ -234,7 +234,7 @@ class TrainStep:
 
         Args:
             folder: Gets `model.onnx`, and for a Caffe2 net its nets too. With `optimizer="net"` it also gets
-                `checkpoint.minidb`, from which Caffe2 can go on. Rank 0 writes them.
+                `for_caffe2.minidb`, from which Caffe2 can go on. Rank 0 writes them.
 
         Raises:
             FileError: A file cannot be written, or is one of the model that is being trained.

@@ -38,4 +38,4 @@ def assert_like_caffe2(case, folder):
     # Caffe2 keeps the running statistics of its first replica's samples alone, and we those of all.
     skipped = ("_grad_o", "_0/bn_rm", "_0/bn_riv", "_1/bn_rm", "_1/bn_riv")
     expected = {name: array for name, array in expected.items() if not name.endswith(skipped)}
-    assert_close(devplace.load(case / "train_net.pb", folder / "checkpoint.minidb").weights, expected, TOLERANCE)
+    assert_close(devplace.load(case / "train_net.pb", folder / "for_caffe2.minidb").weights, expected, TOLERANCE)

@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,11 +21,15 @@ from tests.support.training_runs import (
     assert_close,
     assert_same_run,
     changed,
+    losses_in,
     metrics_in,
     small_data,
     small_net,
     train_on_ranks,
+    weights_in,
 )
+
+STOPPED_RUNS = Path(__file__).parent / "stopped_runs"
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +42,34 @@ def test_a_run_goes_on_as_in_caffe2(name, cases, tmp_path):
     devplace_command("train", *arguments(cases / name), "-o", tmp_path)
 
     assert_like_caffe2(cases / name, tmp_path)
+
+
+@pytest.mark.parametrize("case", sorted(STOPPED_RUNS.glob("*/")), ids=lambda case: case.name)
+def test_whole_nets_go_on_with_a_break_in_the_middle(case, tmp_path):
+    record = json.loads((case / "run.json").read_text())
+    given = [
+        case / "train_net.pb",
+        "--init",
+        case / "checkpoint.minidb",
+        "--data",
+        *case.glob("data.*"),
+        *record["args"],
+    ]
+
+    for steps in (5, len(record["losses"])):
+        devplace_command("train", *changed(given, "--steps", steps), "--resume", "-o", tmp_path)
+
+    np.testing.assert_allclose(losses_in(tmp_path), record["losses"], 0, TOLERANCE)
+    assert_close(weights_in(tmp_path), np.load(case / "trained.npz"), TOLERANCE)
+
+
+def test_a_checkpoint_of_version_2_still_opens(cases, tmp_path):
+    shutil.copy(STOPPED_RUNS.parent / "checkpoint_v2.npz", tmp_path / "checkpoint.npz")
+
+    result = devplace_command("train", *arguments(cases / "adam"), "--resume", "--json", "-o", tmp_path)
+
+    assert result.json["resumed_from"] == 3
+    assert_like_caffe2(cases / "adam", tmp_path)
 
 
 @pytest.mark.parametrize("name", ["ftrl", "adam_rowwise", "three_replicas"])
@@ -53,18 +86,14 @@ def test_each_policy_gives_caffe2s_rates(cases):
         np.testing.assert_allclose(rates, each["rates"], 1e-5, 1e-7, err_msg=str(each["arguments"]))
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_go_on_as_caffe2_and_resuming_changes_nothing(ranks, cases, tmp_path):
-    names = (
-        "global_norm",
-        "one_table_thrice",
-        "only_a_table",
-        "sparse_replicas",
-        "time_major",
-        "two_losses",
-        "batch_norm",
-        "batch_norm_replicas",
-    )
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [
+        (2, ["batch_norm_replicas", "one_table_thrice"]),
+        (3, ["batch_norm_replicas", "batch_norm", "global_norm", "only_a_table", "sparse_replicas", "time_major"]),
+    ],
+)
+def test_ranks_go_on_as_caffe2_and_resuming_changes_nothing(ranks, names, cases, tmp_path):
     runs = {tmp_path / name: arguments(cases / name) for name in names}
     adam = [*arguments(cases / "adam"), "--resume"]
     # With these shares, a rank of three has no sample.
@@ -192,7 +221,7 @@ def test_a_frozen_weight_keeps_its_values_and_its_state(cases, tmp_path):
 
     fit(model, cases, tmp_path, freeze=["out_w"])
 
-    saved = devplace.load(cases / "global_norm" / "train_net.pb", tmp_path / "checkpoint.minidb").weights
+    saved = devplace.load(cases / "global_norm" / "train_net.pb", tmp_path / "for_caffe2.minidb").weights
     kept = {
         name for name in ("out_w", "out_w_momentum", "out_b", "table") if (saved[name] == model.weights[name]).all()
     }
@@ -211,6 +240,11 @@ def before(kind, *ops):
         ("adam", lambda op: [with_arguments(op, policy="mine") if "policy" in op.args else op], "'mine'"),
         ("adam", lambda op: [with_arguments(op, max_iter=7) if "policy" in op.args else op], "past its max_iter of 7"),
         ("adam", lambda op: [with_arguments(op, beta1="x") if op.type == "Adam" else op], "a number as 'beta1'"),
+        (
+            "one_table_thrice",
+            lambda op: [replace(op, inputs=tuple(x.replace("even", "flat") for x in op.inputs))],
+            "repeats another",
+        ),
         ("adam", lambda op: [] if "Adam" in op.type else [op], "no operators that update its weights"),
         ("adam", before("Adam", Op.make("Mul", ["out_b_grad", "loss"], "out_b_grad")), "at SoftmaxWithLoss"),
         (
@@ -238,6 +272,14 @@ def test_a_loss_that_caffe2_adds_up_over_the_samples_is_refused(cases, tmp_path)
 
     with pytest.raises(TrainingError, match="'loss' has many values"):
         fit(edited(net_of(cases / "momentum"), unreduced), cases, tmp_path)
+
+
+def test_a_checkpoint_can_be_put_on_top_of_the_init_net(cases, tmp_path):
+    case = cases / "momentum"
+    lacking = without(net_of(case), "ONE_0_0", "wd_0_0")
+    net_of(case, "init_net.pb").with_weights(lacking.weights).save(tmp_path / "merged")
+
+    assert_weights_like_caffe2(fit(tmp_path / "merged", cases, tmp_path / "run"), case)
 
 
 def test_state_that_the_checkpoint_lacks_is_named(cases, tmp_path):

@@ -5,7 +5,7 @@ Usage: record_recipes.py tests/training/caffe2_recipes.zip (Caffe2's helpers nee
 
 The archive has data.npz, rates.json and a folder for each case. That holds train_net.pb, init_net.pb (with the weights
 as they began), checkpoint.minidb after one epoch, and expected.npz: the loss of all three epochs, and each blob of
-the checkpoint at their end. With --go-on, Caffe2 loads each folder's checkpoint.minidb, runs its train_net.pb for one
+the checkpoint at their end. With --go-on, Caffe2 loads each folder's for_caffe2.minidb, runs its train_net.pb for one
 epoch on its data.npz, and writes went_on.npz.
 """
 
@@ -401,7 +401,7 @@ def record(build, data):
 
 def go_on(folder):
     workspace.ResetWorkspace()
-    path = str(folder / "checkpoint.minidb")
+    path = str(folder / "for_caffe2.minidb")
     workspace.RunOperatorOnce(
         core.CreateOperator("Load", [], [], db=path, db_type="minidb", absolute_path=1, load_all=1)
     )

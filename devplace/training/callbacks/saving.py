@@ -17,7 +17,7 @@ from devplace.training.model.source import SAVED_FILES
 from devplace.training.run import Callback, Run
 
 METRICS, CURVES = "metrics.jsonl", "curves.svg"
-_RESULTS = tuple(name for name in SAVED_FILES if name != "value_info.json")
+_RESULTS = tuple(name for name in (*SAVED_FILES, CAFFE2_CHECKPOINT) if name != "value_info.json")
 _OF_A_STEP = (CHECKPOINT, CAFFE2_CHECKPOINT, *SAVED_FILES)
 FILES = (CHECKPOINT, METRICS, CURVES, *_OF_A_STEP[1:], *(f"{BEST}/{name}" for name in _OF_A_STEP))
 

@@ -169,7 +169,7 @@ class NetUpdater:
         for value in (value for value in task.model.graph.outputs if value.name in self._recipe.losses):
             if any(size != 1 for size in value.shape or ()):
                 raise TrainingError(
-                    f"the net's loss {value.name!r} has many values. Caffe2 follows their sum, and devplace their mean. "
+                    f"the net's loss {value.name!r} has many values. Caffe2 descends their sum, not their mean. "
                     "Append an AveragedLoss and scale the rate, or choose another `optimizer=`."
                 )
         updated, trained = [self._own(blob) for blob in self._recipe.weights], task.trainable.parameters
