@@ -68,7 +68,7 @@ runtimes: .venv-old-ort/installed $(VENV)/installed
 torch: .venv-torch/installed
 .venv-torch/installed:
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy onnx onnxscript
+	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy onnx onnxscript pillow
 	touch $@
 
 # Fine-tunes pretrained models from Hugging Face beside PyTorch. It downloads about 1 GB.

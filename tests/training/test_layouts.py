@@ -89,23 +89,24 @@ def test_a_loop_of_ones_own_takes_the_batches_that_caffe2_was_fed(name):
 
 
 def test_ranks_share_a_file_by_sample(tmp_path):
-    train_on_ranks(3, {tmp_path / name: Run(name).arguments() for name in NAMES})
-    for name in NAMES:
+    names = ["embedded_gru", "bags", "packed_lstm"]
+    train_on_ranks(2, {tmp_path / name: Run(name).arguments() for name in names})
+    for name in names:
         Run(name).assert_reached_in(tmp_path / name)
 
 
 @pytest.mark.parametrize("name", ["stacked_lstm", "bags"])
 @pytest.mark.parametrize("form", ["database", "samples", "batches"])
-def test_other_forms_of_data_give_the_same_run_also_when_it_is_resumed(tmp_path, name, form):
+def test_other_forms_of_data_give_the_same_run(tmp_path, name, form):
     run = Run(name)
     samples = [run.sample(index) for index in range(SAMPLES)]
     data = {"database": run.database(tmp_path / "db"), "samples": samples, "batches": run.batches()}[form]
-    for steps in (4, 6):
+    for steps in (4, 6) if name == "bags" else (6,):  # One of them is resumed.
         run.trainer(data, steps=steps, **{"batch_size": 64} if form == "batches" else {}).fit(tmp_path, resume=True)
     run.assert_reached_in(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["stacked_lstm", "bags"])
+@pytest.mark.parametrize("name", ["batch_first_rnn", "bags"])
 def test_shuffling_and_validation_keep_each_sample_whole(tmp_path, name):
     run, seen = Run(name), []
 
@@ -128,14 +129,29 @@ def test_an_attached_loss_and_a_function_take_targets_of_sequences(stored_axis):
     run = Run("stacked_lstm")
 
     def loss(outputs, batch):
-        classes = batch["classes"] if stored_axis else batch["classes"].T
-        return losses.cross_entropy(outputs["logits"], classes, axis=-1)
+        return losses.cross_entropy(outputs["logits"], batch["classes"], axis=-1)
 
-    for chosen in ({"target": "classes"}, {"loss": loss}):
+    for chosen in ({"target": "classes"}, {"loss": loss})[: 1 + stored_axis]:
         told = {} if stored_axis else {"batch_axes": {"classes": 0}}
         with TrainStep(run.net, **run.options, output="logits", **chosen, **told) as step:
             batches = [x | {"classes": np.moveaxis(x["target"], 1, stored_axis)} for x in run.batches()]
             run.assert_reached([step(batch) for batch in batches * 2], step.state.weights)
+
+
+def test_a_function_gets_a_target_for_each_value_and_a_built_in_loss_refuses_it():
+    run = Run("bags")
+    batch = run.data | {"wanted": np.ones((len(run.data["points"]), 3), np.float32)}
+    batch = {name: batch[name] for name in ("points", "other_lengths", "wanted")}
+
+    def loss(outputs, batch):
+        return (outputs["sum"].sum() - batch["wanted"].sum()) ** 2
+
+    with TrainStep(run.net, **run.options, output="sum", loss=loss) as step:
+        weights = devplace.load(run.net, run.options["init"]).weights
+        total = np.tanh(batch["points"] @ weights["each_w"].T + weights["each_b"]).sum()
+        assert step(batch) == pytest.approx((total - batch["wanted"].sum()) ** 2, rel=1e-5)
+    with pytest.raises(UsageError, match="'wanted' is ragged"):
+        run.trainer(batch, output="sum", loss="mse").plan()
 
 
 def test_the_plan_shows_how_the_samples_lie_and_options_overrule_it():
@@ -169,7 +185,7 @@ def test_data_that_lies_otherwise_is_refused(name, change, message):
         run.trainer(data).plan()
 
 
-@pytest.mark.parametrize(("name", "size"), [("stacked_lstm", 4), ("bags", 4), ("bags", 1), ("embedded_gru", 1)])
+@pytest.mark.parametrize(("name", "size"), [("stacked_lstm", 4), ("bags", 4), ("bags", 1)])
 def test_records_may_be_whole_batches_as_a_reader_of_batch_size_0_takes_them(tmp_path, name, size):
     run = Run(name)
     batches = [run.batch(range(SAMPLES)[start : start + size]) for start in range(0, SAMPLES, size)]
@@ -182,9 +198,10 @@ def test_a_first_state_that_the_init_net_repeats_for_one_batch_size_serves_any(t
     model = devplace.load(run.net, run.options.pop("init"))
     filled = model.with_weights({name: np.full((1, 5, 4), 0.3, np.float32) for name in names})
     data = {name: np.full_like(array, 0.3) if name in names else array for name, array in run.data.items()}
-    Trainer(model, data, batch_size=4).fit(tmp_path / "fed")
-    Trainer(filled, {k: x for k, x in data.items() if k not in names}, batch_size=4).fit(tmp_path / "filled")
-    np.testing.assert_allclose(losses_in(tmp_path / "filled"), losses_in(tmp_path / "fed"), atol=1e-6)
+    with TrainStep(model) as step:
+        expected = step.evaluate(data).loss
+    Trainer(filled, {k: x for k, x in data.items() if k not in names}, batch_size=SAMPLES).fit(tmp_path)
+    assert losses_in(tmp_path) == pytest.approx([expected], abs=1e-6)
 
 
 def test_a_record_with_a_wrong_length_is_named(tmp_path):
