@@ -15,7 +15,8 @@ _WEIGHTED_LABELS = (3, 4)
 def choose_augmentation(asked: str | None, source: Source, dataset: Dataset) -> tuple[Augmentation, str]:
     """Also gives where it comes from, if not from the user."""
     reader = source.net and image_input(source.net)
-    own = Augmentation.of_image_input(reader.args) if reader and asked is None else Augmentation()
+    is_followed = asked is None and not source.as_released
+    own = Augmentation.of_image_input(reader.args) if reader and is_followed else Augmentation()
     chosen = own if asked is None else Augmentation.parse(asked)
     if dataset.images is None:
         if own:

@@ -10,6 +10,7 @@ from devplace.errors import DevplaceWarning, UsageError
 from devplace.net import Op
 from devplace.net.schema import TensorProtos
 from devplace.training import Trainer
+from devplace.training.checkpoints import Checkpoint
 from tests.support.command_line import devplace_command
 from tests.support.formats import minidb_bytes, written
 from tests.support.training_runs import assert_same_run, losses_in, train_on_ranks
@@ -68,6 +69,16 @@ def test_each_epoch_and_seed_draws_anew_and_validation_never_does(tmp_path, fold
     assert validation == pytest.approx(of_centres, rel=1e-5)
     assert len({round(loss, 5) for loss in [of_centres, *losses, *run("seeded", seed=5)[0]]}) == 7
     assert run("split", validation_split=0.5)[1] == run("plain split", validation_split=0.5, augment="none")[1]
+
+
+def test_a_run_of_the_first_release_goes_on_without_augmentation(tmp_path, folder):
+    for name, steps in (("whole", 2), ("resumed", 1)):
+        Trainer(image_net(), folder, augment="none", steps=steps).fit(tmp_path / name)
+    checkpoint = Checkpoint.read(tmp_path / "resumed" / "checkpoint.npz")
+    run = {name: value for name, value in checkpoint.run.items() if name not in ("augment", "weight_rules")}
+    replace(checkpoint, run=run).write(checkpoint.path)
+    Trainer(image_net(), folder, steps=2).fit(tmp_path / "resumed", resume=True)
+    assert_same_run(tmp_path / "resumed", tmp_path / "whole", 0)
 
 
 def test_a_net_with_no_reader_is_augmented_only_when_asked(folder):

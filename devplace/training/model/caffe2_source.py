@@ -60,6 +60,7 @@ class Caffe2Source:
         self.name = model.source or "the net"
         self.files: Sequence[Path] = model.files
         self.net: Net | None = model.net
+        self.as_released = as_released
         self.outputs = find_outputs(model)
         self.blobs: Collection[str] = self._flow.written
         self.catalogue = overruled(self._catalogue(), settings.train)

@@ -43,7 +43,7 @@ class OnnxSource:
     ) -> None:
         """`model` is consumed. `generator` gives adapters their first values."""
         self._data_files = external_files(model)
-        self.name = str(path or "the model")
+        self.name, self.as_released = str(path or "the model"), as_released
         self.files: Sequence[Path] = [] if path is None else [path, *self._data_files]
         _declare(model, settings.output)
         self.weights = StoredModel(model, inline=settings.lora is not None, as_released=as_released)

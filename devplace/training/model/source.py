@@ -46,6 +46,8 @@ class Source(Protocol):
     files: Sequence[Path]
     net: Net | None
     """The Caffe2 net that trains. None for an ONNX model."""
+    as_released: bool
+    """Whether it goes on with a run that the first release began."""
     outputs: list[str]
     blobs: Collection[str]
     written: Sequence[str]
