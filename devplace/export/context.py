@@ -20,7 +20,13 @@ _KIND_NAMES = {int: "whole number", float: "number", bool: "flag (0 or 1)", str:
 
 @dataclass(frozen=True)
 class Quantized:
-    """One of Caffe2's Int8 tensors: it stands for `scale * (integers - zero_point)`."""
+    """One of Caffe2's Int8 tensors: it stands for `scale * (integers - zero_point)`.
+
+    Attributes:
+        integers: The stored values.
+        scale: The size of one step.
+        zero_point: The integer that stands for 0.
+    """
 
     integers: Value
     scale: float
@@ -61,25 +67,65 @@ class OpContext:
 
     @property
     def output_count(self) -> int:
+        """How many outputs the operator has."""
         return len(self.source.outputs)
 
     def wants(self, output: int) -> bool:
-        """Whether the export needs the output at this position."""
+        """Tell whether the export needs an output.
+
+        Args:
+            output: Its position.
+
+        Returns:
+            False also if the operator does not have it.
+        """
         return output < self.output_count and self.source.outputs[output] in self.wanted
 
     def has(self, name: str) -> bool:
+        """Look for an argument, which then counts as handled.
+
+        Args:
+            name: Its name.
+
+        Returns:
+            Whether the operator has it.
+        """
         self.handled.add(name)
         return self.source.argument(name) is not None
 
     def arg(self, name: str, kind: Callable[[Any], T], default: T = REQUIRED) -> T:
-        """A single argument, as an int, a float, a bool or a str."""
+        """Read a single argument.
+
+        Args:
+            name: Its name.
+            kind: `int`, `float`, `bool` or `str`.
+            default: Its value if it is absent. Without one, it is required.
+
+        Returns:
+            Its value.
+
+        Raises:
+            ConversionError: It is required and absent, or of another kind.
+        """
         if not self.has(name):
             fallback: T = self._default(name, default)
             return fallback
         return self._checked(name, kind, self.source.args[name])
 
     def args(self, name: str, kind: Callable[[Any], T], default: Collection[T] = ()) -> list[T]:
-        """A repeated argument."""
+        """Read a repeated argument.
+
+        Args:
+            name: Its name.
+            kind: `int`, `float`, `bool` or `str`.
+            default: Its values if it is absent.
+
+        Returns:
+            Its values.
+
+        Raises:
+            ConversionError: It is no list, or of another kind.
+        """
         if not self.has(name):
             return list(self._default(name, default))
         given = self.source.args[name]
@@ -88,22 +134,56 @@ class OpContext:
         return [self._checked(name, kind, item) for item in given]
 
     def known(self, size: Size | str, what: str) -> int:
-        """A size that the ONNX form depends on."""
+        """Require a size that the ONNX form depends on.
+
+        Args:
+            size: The size.
+            what: What the error calls it.
+
+        Returns:
+            The size as a number.
+
+        Raises:
+            ConversionError: It is dynamic.
+        """
         if not isinstance(size, int):
             raise self.error(f"{what} must be known at conversion. Fix the sizes with `inputs=`.")
         return size
 
     def constant(self, value: Value, what: str) -> Array:
-        """The content of an input that the ONNX form depends on."""
+        """Require the content of an input that the ONNX form depends on.
+
+        Args:
+            value: The input.
+            what: What the error calls it.
+
+        Returns:
+            Its content.
+
+        Raises:
+            ConversionError: It is only known at run time.
+        """
         if value.constant is None:
             raise self.error(f"{what} must be known at conversion. Fill that blob in the init net.")
         return value.constant
 
     def error(self, message: str) -> ConversionError:
-        """The error to raise. `message` says what is wrong, and then what to do."""
+        """Make an error that names the operator.
+
+        Args:
+            message: What is wrong, and then what to do.
+
+        Returns:
+            The error to raise.
+        """
         return ConversionError(f"{self.source}: {message}")
 
     def warn(self, message: str) -> None:
+        """Give a warning that names the operator's type.
+
+        Args:
+            message: What the user should know.
+        """
         warnings.warn(f"{self.source.type}: {message}", DevplaceWarning, stacklevel=2)
 
     def _default(self, name: str, default: Any) -> Any:

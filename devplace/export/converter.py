@@ -109,6 +109,9 @@ class Converter:
             metadata.SOURCE_NAME: op.name,
             metadata.SOURCE_OUTPUT: op.outputs[0] if op.outputs else "",
         }
+        if self.options.training and op.outputs and (op.type == "Gather" or op.type.startswith("Sparse")):
+            # Caffe2's sparse optimizers update once for each lookup, so the builder must not merge equal ones.
+            annotations["devplace.lookup"] = op.outputs[0]
         if self._pins:
             device = Device.from_option(option)
             annotations[metadata.DEVICE] = str(device)

@@ -52,8 +52,15 @@ def rule(
     arguments as keyword-only parameters: `int`, `float`, `bool`, `str`, a `Sequence` of one of them, or any of these
     `| None`. It returns the output, or a sequence of outputs, which may be longer than the operator's.
 
-    `ignores` names arguments that do not change the result. `note` goes into the support table. A `nested` rule is
-    given no inputs: it reads `op.workspace`, and returns the blobs that it writes by name.
+    Args:
+        *op_types: The Caffe2 operators.
+        ignores: The arguments that do not change the result.
+        note: A remark for the support table.
+        nested: Whether the function is given no inputs, reads `op.workspace`, and returns the blobs that it writes
+            by name.
+
+    Returns:
+        A decorator, which raises `PluginError` for a type that has a rule already.
     """
 
     def register(function: Function) -> Function:

@@ -58,7 +58,11 @@ Form: TypeAlias = Callable[..., Lowered]
 
 @dataclass
 class Forms:
-    """A table of forms by operator, in the order in which they are tried."""
+    """A table of forms by operator, in the order in which they are tried. `a | b` tries those of `a` first.
+
+    Attributes:
+        table: The forms of each operator.
+    """
 
     table: dict[str, list[Form]] = field(default_factory=dict)
 

@@ -223,6 +223,8 @@ def narrow_types(site: Site, *inputs: Value | None) -> None:
     values = [value for value in inputs if value is not None]
     if any(spec.shape is None for spec in site.results):
         raise NoFormError("it needs every rank to be known")
+    if any(value.ir.is_graph_input() and 0 in (value.known_shape or ()) for value in values):
+        raise NoFormError("it may crash on an input that is empty")
     for value in values if site.op_type not in ("Slice", "NonMaxSuppression", "Loop") else ():
         if value.dtype == np.int64 and value.constant is not None and np.any(np.abs(value.constant) > _INT32.max):
             raise NoFormError("it has no 64-bit integers")
