@@ -28,6 +28,7 @@ from tests.support.training_runs import (
     train_on_ranks,
     weights_in,
 )
+from tests.support.webgpu import use_webgpu
 
 STOPPED_RUNS = Path(__file__).parent / "stopped_runs"
 
@@ -308,3 +309,10 @@ def test_inspect_shows_the_recipe(cases):
         "the rate is LearningRate(base_lr=0.2, policy=step, stepsize=3, gamma=0.7)",
         "4 iterations are done",
     ]
+
+
+def test_tables_stay_on_the_host_while_the_rest_runs_on_a_device(cases, tmp_path):
+    names, device = ("adagrad", "only_a_table"), use_webgpu()
+    for name in names:
+        devplace_command("train", *arguments(cases / name), "--device", device, "-o", tmp_path / name)
+        assert_like_caffe2(cases / name, tmp_path / name)
