@@ -12,6 +12,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from devplace.errors import FileError, NetError
+from devplace.files import release_pages
 from devplace.net import limits, minidb
 from devplace.net.dtypes import dtype_of
 from devplace.net.fills import fill_ops, quantized_fill
@@ -23,6 +24,7 @@ from devplace.net.tensor_protos import shaped, tensor_array
 from devplace.wire import Buffer
 
 _META_NET = "!!META_NET_DEF"
+_RELEASED_FROM_BYTES = 1 << 20
 CHUNK_SEPARATOR = b"#%"
 MUTEX = "std::unique_ptr<std::mutex>"
 
@@ -55,13 +57,13 @@ def read_checkpoint(content: Buffer, path: Path) -> SavedBlobs:
                 raise too_many_parts(str(path))
             chunks[key.partition(CHUNK_SEPARATOR)[0]].append(read)
         for key, reads in chunks.items():
-            blobs = [BlobProto.FromString(read()) for read in reads]
+            first, others = BlobProto.FromString(reads[0]()), (BlobProto.FromString(read()) for read in reads[1:])
             if key.decode() == _META_NET:
-                meta = MetaNetDef.FromString(blobs[0].content or b"".join(blobs[0].tensor.string_data))
-            elif made := _blob_ops(key.decode(), blobs):
+                meta = MetaNetDef.FromString(first.content or b"".join(first.tensor.string_data))
+            elif made := _blob_ops(key.decode(), first, others):
                 ops += made
             else:
-                left_out[key.decode()] = f"a {blobs[0].type:.80}"
+                left_out[key.decode()] = f"a {first.type:.80}"
     except (DecodeError, ValueError, NetError) as error:
         raise FileError(
             f"{path} is truncated or damaged: cannot read the blob {key.decode(errors='replace')!r}: "
@@ -93,7 +95,10 @@ def _records(content: Buffer, path: Path) -> Iterator[tuple[bytes, Callable[[], 
 
 
 def _cut(content: Buffer, start: int, end: int) -> bytes:
-    return content[start:end]
+    value = content[start:end]
+    if len(value) >= _RELEASED_FROM_BYTES:
+        release_pages(np.frombuffer(content, np.uint8, end - start, start))
+    return value
 
 
 def _is_blob(value: bytes) -> bool:
@@ -103,12 +108,12 @@ def _is_blob(value: bytes) -> bool:
         return False
 
 
-def _blob_ops(name: str, blobs: list[Message]) -> tuple[Op, ...]:
-    kind = blobs[0].type
-    if blobs[0].HasField("tensor"):
-        return fill_ops(name, read_only(tensor_array(*(blob.tensor for blob in blobs))))
+def _blob_ops(name: str, first: Message, others: Iterator[Message]) -> tuple[Op, ...]:
+    kind = first.type
+    if first.HasField("tensor"):
+        return fill_ops(name, read_only(tensor_array(first.tensor, (blob.tensor for blob in others))))
     if kind == "Int8TensorCPU":
-        tensor = blobs[0].qtensor
+        tensor = first.qtensor
         integers = shaped(np.array(tensor.data, np.int32).astype(dtype_of(tensor.data_type)), tensor.dims)
         if not tensor.bias.is_integer() or abs(tensor.bias) >= 2**31:
             raise ValueError(f"its zero point is {tensor.bias}")

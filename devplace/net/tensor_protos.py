@@ -1,7 +1,7 @@
 """The arrays in TensorProto messages. What is malformed raises ValueError, for the caller to say where."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -15,19 +15,23 @@ _BFLOAT16_FORMAT = 1
 _FIELDS = {"f4": "float_data", "f8": "double_data", "i8": "int64_data"}
 
 
-def tensor_array(*segments: Message) -> Array:
-    """The array that one message holds, or that several hold a segment each of."""
-    first = segments[0]
-    if len(segments) == 1:
-        return shaped(_elements(first), first.dims)
-    pieces = []
-    position = 0
-    for segment in sorted(segments, key=lambda message: message.segment.begin):
-        if (segment.segment.begin, segment.dims, segment.data_type) != (position, first.dims, first.data_type):
+def tensor_array(first: Message, others: Iterable[Message] = ()) -> Array:
+    """The array that one message holds, or that several hold a segment each of. It is in memory only once."""
+    pieces = [(first.segment.begin, _elements(first))]
+    for segment in others:
+        if (segment.dims, segment.data_type) != (first.dims, first.data_type):
             raise ValueError("its segments overlap, leave a gap or disagree")
-        pieces.append(_elements(segment))
-        position += len(pieces[-1])
-    return shaped(np.concatenate(pieces), first.dims)
+        pieces.append((segment.segment.begin, _elements(segment)))
+    if len(pieces) == 1:
+        return shaped(pieces[0][1], first.dims)
+    pieces.sort(key=lambda piece: piece[0])
+    whole = np.empty(end := sum(len(elements) for _, elements in pieces), _dtype(first))
+    while pieces:
+        begin, elements = pieces.pop()
+        if begin != end - len(elements):
+            raise ValueError("its segments overlap, leave a gap or disagree")
+        whole[begin:end], end = elements, begin
+    return shaped(whole, first.dims)
 
 
 def shaped(elements: Array, dims: Sequence[int]) -> Array:

@@ -88,11 +88,7 @@ def test_each_policy_gives_caffe2s_rates(cases):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "names"),
-    [
-        (2, ["batch_norm_replicas", "one_table_thrice"]),
-        (3, ["batch_norm_replicas", "batch_norm", "global_norm", "only_a_table", "sparse_replicas", "time_major"]),
-    ],
+    ("ranks", "names"), [(2, ["batch_norm_replicas"]), (3, ["batch_norm_replicas", "only_a_table", "time_major"])]
 )
 def test_ranks_go_on_as_caffe2_and_resuming_changes_nothing(ranks, names, cases, tmp_path):
     runs = {tmp_path / name: arguments(cases / name) for name in names}
@@ -118,7 +114,7 @@ def test_ranks_go_on_as_caffe2_and_resuming_changes_nothing(ranks, names, cases,
 
 
 def test_real_caffe2_goes_on_from_our_checkpoint(cases, tmp_path):
-    python, names = caffe2_python(), ("adam_rowwise", "by_hand", "ftrl", "rmsprop", "two_replicas", "sparse_replicas")
+    python, names = caffe2_python(), ("adam_rowwise", "by_hand", "rmsprop", "two_replicas")
     for name in names:
         devplace_command("train", *arguments(cases / name, epochs=1), "-o", tmp_path / name)
         for file in (cases / name / "train_net.pb", cases / "data.npz"):

@@ -5,7 +5,6 @@ replicas of a data-parallel net leave one update, which is given the sum of thei
 """
 
 import inspect
-import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,15 +15,14 @@ from devplace.errors import TrainingError
 from devplace.net.copies import COPY_OPS
 from devplace.net.model import Model
 from devplace.net.ops import Op
-from devplace.net.readers import READER_OPS
+from devplace.net.recipes.outline import TrainingOutline, scope_of
 from devplace.net.recipes.rates import keywords_for, policy_of
 from devplace.net.recipes.recipe import Instruction, Lookup, Rate, Recipe
 from devplace.net.recipes.rules import RULES, NumpyRule
 from devplace.net.recipes.state import stored_value
-from devplace.net.roles.training_nets import TrainingNet, is_backward, without_frees
+from devplace.net.roles.training_nets import is_backward
 from devplace.net.versions import Version
 
-_SCOPE = re.compile(r"^(_?)((?:gpu|cpu|ideep)_[0-9]{1,9}/)")
 _COUNTERS = ("Iter", "AtomicIter")
 _COLLECTIVES = ("Allreduce", "NCCLAllreduce")
 _SAME_VALUE = {*COPY_OPS, "Copy", "StopGradient"}
@@ -36,9 +34,9 @@ def optimizer_of(model: Model) -> list[str]:
     """The types of the operators with which the net updates its weights, whether or not they can be followed."""
     if not any(map(is_backward, model.net.ops)):
         return []
-    reader = _Follower(model, (), None)
-    producers = (reader.flow.producer[reader.flow.final(blob)] for blob in reader.updated())
-    return list(dict.fromkeys(reader.ops[position].type for position in sorted(producers)))
+    net = TrainingOutline(model)
+    producers = (net.flow.producer[net.flow.final(blob)] for blob in net.updated())
+    return list(dict.fromkeys(net.ops[position].type for position in sorted(producers)))
 
 
 def read_recipe(model: Model, frozen: Collection[str] = (), *, like: str | None = None) -> Recipe:
@@ -50,12 +48,6 @@ def read_recipe(model: Model, frozen: Collection[str] = (), *, like: str | None 
     return _Follower(model, frozen, like).read()
 
 
-def in_replica(blob: str, like: str) -> str:
-    """The twin of `blob` in the replica that has `like`."""
-    scope = _SCOPE.match(like)
-    return _SCOPE.sub(lambda match: match[1] + scope[2], blob) if scope else blob
-
-
 class _Numbered(NamedTuple):
     number: int
     parts: frozenset[str] | None = None
@@ -64,17 +56,8 @@ class _Numbered(NamedTuple):
 
 class _Follower:
     def __init__(self, model: Model, frozen: Collection[str], like: str | None) -> None:
-        self._model, self._frozen, self.ops = model, frozen, without_frees(model).net.ops
-        self._roles = TrainingNet(self.ops, model.weights)
-        self.flow = self._roles.flow
-        self._blobs = {*self.flow.free(), *self.flow.written}
-        self._seeds = [op for position, op in enumerate(self.ops) if self._is_seed(position)]
-        scopes = sorted({_scope(op.inputs[0]) for op in self._seeds}, key=lambda scope: (len(scope), scope))
-        names = {in_replica(op.inputs[0], scopes[0]) for op in self._seeds}
-        self._scopes = frozenset(scopes if len(names) * len(scopes) == len(self._seeds) and all(scopes) else ())
-        self._own = "" if len(self._scopes) < 2 else like if like and _scope(like) else scopes[0]
-        self._lookups = [position for position in self._roles.forward if _ids_place(self.ops[position]) is not None]
-        self._ids = {self._ids_of(position) for position in self._lookups}
+        self._net, self._model, self._frozen = TrainingOutline(model, like), model, frozen
+        self.ops, self.flow = self._net.ops, self._net.flow
         self._values: dict[Version, _Numbered] = {}
         self._numbers: dict[Hashable, int] = {}
         self._leaves: dict[int, Version] = {}
@@ -82,21 +65,16 @@ class _Follower:
         self._instructions: dict[int, Instruction] = {}
         """By the number of each output."""
 
-    def updated(self) -> list[str]:
-        """The blobs that outlive a step, and that a gradient goes into."""
-        finals = (self.flow.final(blob) for blob in self.flow.free() if self._twin(blob) == blob)
-        return [v.blob for v in finals if self.flow.producer.get(v) in self._roles.backward and not self._is_leaf(v)]
-
     def read(self) -> Recipe:
         flow, ops = self.flow, self.ops
-        if not (updated := self.updated()):
+        if not (updated := self._net.updated()):
             raise TrainingError(
-                f"{self._name} has no operators that update its weights, so `optimizer='net'` has nothing to follow. "
+                f"{self._net.name} has no operators that update its weights, so there is no optimizer to follow. "
                 "Give the training net, or choose another `optimizer=`."
             )
-        if not self._seeds:
-            raise self._refusal(
-                ops[min(self._roles.backward)], "the backward pass does not start from a loss of the net"
+        if not self._net.seeds:
+            raise self._net.refusal(
+                ops[min(self._net.roles.backward)], "the backward pass does not start from a loss of the net"
             )
 
         def is_kept(blob: str, op: Op) -> bool:
@@ -109,7 +87,7 @@ class _Follower:
             for op in ops
             if op.type in _COUNTERS or (op.type in RULES and not set(op.inputs).isdisjoint(updated))
             for blob in op.outputs
-            if self._twin(blob) == blob and blob not in updated and (op.type in _COUNTERS or is_kept(blob, op))
+            if self._net.twin(blob) == blob and blob not in updated and (op.type in _COUNTERS or is_kept(blob, op))
         ]
         positions, roots = self._needed(roots)
         for position in positions:
@@ -118,9 +96,9 @@ class _Follower:
         instructions = list({each.outputs: each for each in self._instructions.values()}.values())
         lookups = [lookup for each in instructions for lookup in self._lookups_of(each)]
         gradients, stored = self._sorted_leaves({number for each in lookups for number in (each.ids, each.values)})
-        self._require_steady_forward_pass({*gradients, *(each.table for each in lookups)}, results)
-        self._require_mean_losses()
-        machines, kept = self._machines(), {results.get(blob, number) for blob, number in stored.items()}
+        self._net.require_steady_forward_pass({*gradients, *(each.table for each in lookups)}, results)
+        self._net.require_mean_losses()
+        machines, kept = self._net.machines(), {results.get(blob, number) for blob, number in stored.items()}
         return Recipe(
             _with_copies(instructions, kept | set(results.values())),
             stored,
@@ -128,58 +106,13 @@ class _Follower:
             gradients,
             lookups,
             self._rates(instructions, stored, results, gradients),
-            len(self._scopes) or 1,
+            len(self._net.scopes) or 1,
             machines,
-            [op.inputs[0] for op in self._seeds if self._twin(op.inputs[0]) == op.inputs[0]],
-            self._seed(),
-            self._batch_size(machines),
-            self._batch_norm_groups(machines),
+            [op.inputs[0] for op in self._net.seeds if self._net.twin(op.inputs[0]) == op.inputs[0]],
+            self._net.seed(),
+            self._net.batch_size(machines),
+            self._net.batch_norm_groups(machines),
         )
-
-    @property
-    def _name(self) -> str:
-        return self._model.source or "the net"
-
-    def _refusal(self, op: Op, reason: str) -> TrainingError:
-        return TrainingError(
-            f"cannot follow the update of {self._name} at {op}: {reason}. Edit the net, or choose another `optimizer=`."
-        )
-
-    def _twin(self, blob: str) -> str:
-        return in_replica(blob, self._own)
-
-    def _ids_of(self, position: int) -> Version:
-        return self.flow.reads[position][_ids_place(self.ops[position]) or 0]
-
-    def _is_seed(self, position: int) -> bool:
-        """Whether the operator makes the gradient of a loss. Its name need not tell, as memonger renames blobs."""
-        op = self.ops[position]
-        if op.type != "ConstantFill" or len(op.inputs) != 1 or not op.args.get("value") or op.is_gradient_op:
-            return False
-        readers = [each for version in self.flow.writes[position] for each in self.flow.consumers.get(version, ())]
-        return bool(readers) and all(map(self._is_derivative, readers))
-
-    def _is_derivative(self, position: int) -> bool:
-        """Whether the operator is part of the backward pass proper. Old nets do not mark these."""
-        op = self.ops[position]
-        if op.type == "Concat" and op.outputs[0].endswith("_concat"):
-            return False
-        return (
-            op.is_gradient_op
-            or "Gradient" in op.type.replace("StopGradient", "")
-            or any("_autosplit_" in blob for blob in (*op.inputs, *op.outputs))
-            or any(
-                number == 1 and blob.endswith("_grad") and blob.removesuffix("_grad") in self._blobs
-                for blob, number in self.flow.writes[position]
-            )
-        )
-
-    def _is_leaf(self, version: Version) -> bool:
-        position = self.flow.producer.get(version)
-        if position is None or version in self._ids:
-            return True
-        # A fused operator computes a gradient and updates a weight with it.
-        return self._is_derivative(position) and Version(version.blob, 0) not in self.flow.reads[position]
 
     def _operands(self, position: int) -> Sequence[Version]:
         op, reads = self.ops[position], self.flow.reads[position]
@@ -193,15 +126,15 @@ class _Follower:
         pending = [self.flow.final(blob) for blob in carried]
         while pending:
             version = pending.pop()
-            if version.number == 0 and version not in self._ids:
-                blob = self._twin(version.blob)
+            if version.number == 0 and version not in self._net.ids:
+                blob = self._net.twin(version.blob)
                 if self.flow.final(blob).number and blob not in carried and blob not in self._frozen:
                     carried[blob] = None
                     pending.append(self.flow.final(blob))
-            elif not self._is_leaf(version) and (position := self.flow.producer[version]) not in needed:
+            elif not self._net.is_leaf(version) and (position := self.flow.producer[version]) not in needed:
                 op = self.ops[position]
                 if op.type not in (*RULES, *_SAME_VALUE, *_COLLECTIVES, "LearningRate"):
-                    raise self._refusal(op, "devplace has no rule for this operator in an update")
+                    raise self._net.refusal(op, "devplace has no rule for this operator in an update")
                 needed.add(position)
                 pending += self._operands(position)
         return sorted(needed), list(carried)
@@ -212,18 +145,20 @@ class _Follower:
     def _value(self, version: Version, reader: Op) -> _Numbered:
         if version in self._values:
             return self._values[version]
-        if not self._is_leaf(version):
-            raise self._refusal(self.ops[self.flow.producer[version]], f"its output {version.blob!r} is not computed")
-        number = self._number(twin := version._replace(blob=self._twin(version.blob)))
+        if not self._net.is_leaf(version):
+            raise self._net.refusal(
+                self.ops[self.flow.producer[version]], f"its output {version.blob!r} is not computed"
+            )
+        number = self._number(twin := version._replace(blob=self._net.twin(version.blob)))
         self._leaves[number] = twin
         self._readers.setdefault(number, reader)
-        is_part = self._own and (version.number or version in self._ids)
-        return _Numbered(number, frozenset([_scope(version.blob)]) if is_part else None)
+        is_part = self._net.own and (version.number or version in self._net.ids)
+        return _Numbered(number, frozenset([scope_of(version.blob)]) if is_part else None)
 
     def _whole(self, version: Version, reader: Op) -> int:
         number, parts = self._value(version, reader)
         if parts is not None:
-            raise self._refusal(reader, f"it reads {version.blob!r} before all replicas have added theirs to it")
+            raise self._net.refusal(reader, f"it reads {version.blob!r} before all replicas have added theirs to it")
         return number
 
     def _follow(self, position: int) -> None:
@@ -236,15 +171,15 @@ class _Follower:
             return
         if op.type in (*_COLLECTIVES, "Sum", "Add", "Concat") and is_one and all(value.parts for value in values):
             if len(set(parts)) < len(parts):
-                raise self._refusal(op, "it adds one replica's gradient twice")
-            joined = _Numbered(values[0].number, None if set(parts) == self._scopes else frozenset(parts))
+                raise self._net.refusal(op, "it adds one replica's gradient twice")
+            joined = _Numbered(values[0].number, None if set(parts) == self._net.scopes else frozenset(parts))
             self._values.update(dict.fromkeys(writes if op.type in _COLLECTIVES else writes[:1], joined))
             return
         inputs = tuple(self._whole(version, op) for version in operands)
         try:
             rule, function, arguments = _bound(op, len(inputs))
         except ValueError as error:
-            raise self._refusal(op, str(error)) from None
+            raise self._net.refusal(op, str(error)) from None
         outputs = tuple(self._number((op.type, arguments, inputs, index)) for index in range(rule.results))
         for number in outputs:
             self._instructions.setdefault(number, Instruction(op, function, inputs, outputs, rule.changes))
@@ -267,13 +202,13 @@ class _Follower:
             return []
         table, ids, values = (self._origins(instruction.inputs[place or 0]) for place in places)
         name, found = self._leaves[table[0]].blob, []
-        readers = [position for position in self._lookups if self.ops[position].inputs[0] == name]
-        readers = [position for position in readers if self._twin(x := self.ops[position].outputs[0]) == x]
+        readers = [position for position in self._net.lookups if self.ops[position].inputs[0] == name]
+        readers = [position for position in readers if self._net.twin(x := self.ops[position].outputs[0]) == x]
         for ids_number, values_number in zip(ids, values, strict=False):
             # The backward pass meets the last lookup first.
-            matches = [p for p in readers if self._ids_of(p) == self._leaves[ids_number]]
+            matches = [p for p in readers if self._net.ids_of(p) == self._leaves[ids_number]]
             if len(ids) != len(values) or not matches or not self._leaves[values_number].number:
-                raise self._refusal(op, f"its ids and values are not the gradient of a lookup in {name!r}")
+                raise self._net.refusal(op, f"its ids and values are not the gradient of a lookup in {name!r}")
             readers.remove(matches[-1])
             found.append(Lookup(name, self.ops[matches[-1]].outputs[0], ids_number, values_number))
         return found
@@ -282,39 +217,16 @@ class _Follower:
         """The dense gradients by weight, and the stored blobs."""
         gradients, stored, free = {}, {}, set(self.flow.free())
         for number, version in self._leaves.items():
-            if version.number == 0 and version not in self._ids:
+            if version.number == 0 and version not in self._net.ids:
                 stored[version.blob] = number
             elif number not in sparse:
                 weight, position = version.blob.removesuffix("_grad"), self.flow.producer.get(version, -1)
                 later = range(version.number + 1, self.flow.final(version.blob).number + 1)
-                is_last = not any(self._is_derivative(self.flow.producer[Version(version.blob, n)]) for n in later)
+                is_last = not any(self._net.is_derivative(self.flow.producer[Version(version.blob, n)]) for n in later)
                 if position < 0 or weight == version.blob or weight not in free or not is_last:
-                    raise self._refusal(self._readers[number], f"{version.blob!r} is not the gradient of a weight")
+                    raise self._net.refusal(self._readers[number], f"{version.blob!r} is not the gradient of a weight")
                 gradients[weight] = number
         return gradients, stored
-
-    def _require_steady_forward_pass(self, weights: Collection[str], results: Collection[str]) -> None:
-        """Of what changes from step to step, the forward graph knows only the weights and batch norm's statistics."""
-        flow = self.flow
-        for position in flow.needed_for(flow.final(op.inputs[0]) for op in self._seeds):
-            op = self.ops[position]
-            for blob, number in (*flow.reads[position], *flow.writes[position]):
-                if blob in results and (number or blob not in weights):
-                    raise self._refusal(op, f"the loss depends on {blob!r}, which the optimizer changes")
-                last = flow.producer.get(flow.final(blob))
-                is_carried = not number and last is not None and self._roles.is_learned(flow.final(blob))
-                if is_carried and blob not in self.ops[last or 0].inputs and self._twin(blob) == blob:
-                    raise self._refusal(self.ops[last or 0], f"it carries {blob!r} from one batch to the next")
-
-    def _require_mean_losses(self) -> None:
-        """One replica stands for all by taking their samples together, which would count a sum over them many times."""
-        for seed in self._seeds if self._own else ():
-            version = self.flow.final(seed.inputs[0])
-            while (position := self.flow.producer.get(version)) is not None and self.ops[position].type == "Scale":
-                version = self.flow.reads[position][0]
-            op = seed if position is None else self.ops[position]
-            if op.type == "SumElements" and not op.args.get("average") and not self._roles.is_constant(version):
-                raise self._refusal(op, "each replica's loss is a sum over its samples, and not a mean")
 
     def _rates(
         self,
@@ -328,57 +240,17 @@ class _Follower:
         if made:
             return [Rate(number, op.args["base_lr"], op.outputs[0]) for number, op in made]
         constants = {number: blob for blob, number in stored.items() if blob not in results}
+        uses = [(x.op, x.inputs[place]) for x in instructions if (place := RULES[x.op.type].place("lr")) is not None]
+        sums = (x for x in instructions if x.op.type == "WeightedSum" and len(x.inputs) == 4)
         rates = {}
-        for op, _, inputs, *_ in instructions:
-            is_descent = op.type == "WeightedSum" and len(inputs) == 4 and self._twin(op.outputs[0]) in weights
-            place = 3 if is_descent else RULES[op.type].place("lr")
-            if place is not None and (number := self._origins(inputs[place])[0]) in constants:
+        for op, number in uses or [(x.op, x.inputs[3]) for x in sums if self._net.twin(x.op.outputs[0]) in weights]:
+            while number in self._instructions and self._instructions[number].op.type in ("Mul", "Scale"):
+                number = self._instructions[number].inputs[0]
+            if number in constants:
                 value = stored_value(self._model, constants[number])
                 base = float(value.flat[0]) if value is not None and value.size else 0
                 rates[number] = Rate(number, base or (0.0 if "Momentum" in op.type else -0.0), constants[number])
         return list(rates.values())
-
-    def _seed(self) -> float:
-        values = {op.args.get("value", 0): op for op in self._seeds}
-        if len(values) > 1:
-            raise self._refusal(self._seeds[-1], "the losses start their backward passes with different gradients")
-        return float(next(iter(values), 1))
-
-    def _machines(self) -> int:
-        """The init net tells how many take part in an Allreduce. A checkpoint does not, but the loss's scale does."""
-        op = next((op for op in self.ops if op.type == "Allreduce"), None)
-        if op is None:
-            return 1
-        sizes = [each.args.get("size") for each in self._model.init.ops if each.type == "CreateCommonWorld"]
-        if sizes and isinstance(sizes[0], int):
-            return sizes[0]
-        losses = (self.flow.producer.get(self.flow.final(seed.inputs[0])) for seed in self._seeds)
-        scales = [self.ops[position].args.get("scale") for position in losses if position is not None]
-        counts = [1 / (x * (len(self._scopes) or 1)) for x in scales if isinstance(x, float) and x > 0]
-        if not counts or len(counts) < len(self._seeds) or not np.allclose(counts, round(counts[0]), 1e-4):
-            raise self._refusal(op, "neither the init net nor the scale of the loss tells how many machines take part")
-        return round(counts[0])
-
-    def _batch_norm_groups(self, machines: int) -> int:
-        if not any(op.type == "SpatialBN" and not op.args.get("is_test") for op in self.ops):
-            return 0
-        return (len(self._scopes) or 1) * machines
-
-    def _batch_size(self, machines: int) -> int | None:
-        readers = (op for op in self.ops if op.type in READER_OPS)
-        sizes = {size for op in readers if isinstance(size := op.args.get("batch_size"), int) and size > 0}
-        return sizes.pop() * (len(self._scopes) or 1) * machines if len(sizes) == 1 else None
-
-
-def _scope(blob: str) -> str:
-    return match[2] if (match := _SCOPE.match(blob)) else ""
-
-
-def _ids_place(op: Op) -> int | None:
-    """Among the inputs of an operator that looks up rows of its first."""
-    is_lookup = op.type == "Gather" or op.type.startswith(("SparseLengths", "SparseSorted", "SparseUnsorted"))
-    place = 1 + ("Weighted" in op.type)
-    return place if is_lookup and place < len(op.inputs) and op.outputs else None
 
 
 def _bound(op: Op, inputs: int) -> tuple[NumpyRule, Callable[..., Any], Hashable]:

@@ -11,7 +11,8 @@ from devplace.distributed import Communicator, Part
 from devplace.errors import TrainingError
 from devplace.net import Model
 from devplace.net.copies import originals
-from devplace.net.recipes.reading import in_replica, read_recipe
+from devplace.net.recipes.outline import in_replica
+from devplace.net.recipes.reading import read_recipe
 from devplace.net.recipes.recipe import run
 from devplace.net.recipes.state import stored_value
 from devplace.net.saved_blobs import write_checkpoint
@@ -64,8 +65,6 @@ class NetUpdater:
             raise TrainingError(
                 f"the net's learning rate, {recipe.rates[0].source!r}, is 0 or missing, so a script set it. Give `lr=`."
             )
-        if not recipe.rates and lr is not None:
-            raise TrainingError("the net's optimizer has no learning rate for `lr=` to replace. Leave it out.")
         self._for_rate = recipe.needed_for(recipe.rates[0].value) if recipe.rates else []
         self._fed_rates = [rate for rate in recipe.rates if rate.value in recipe.stored.values()]
 
@@ -147,6 +146,8 @@ class NetUpdater:
     def _rates(self, step: int, values: dict[int, Array]) -> dict[int, float]:
         """Put the rates that a script would feed into `values`, and give the factors for those that are computed."""
         if not (rates := self._recipe.rates):
+            if (self._lr, self.given_lr, self._factor(step)) != (None, None, 1):
+                raise TrainingError("the net's optimizer has no rate to change. Leave out `lr=` and the schedule.")
             return {}
         first = abs(rates[0].base)
         wanted = (
