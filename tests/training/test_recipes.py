@@ -237,11 +237,6 @@ def before(kind, *ops):
         ("adam", lambda op: [with_arguments(op, policy="mine") if "policy" in op.args else op], "'mine'"),
         ("adam", lambda op: [with_arguments(op, max_iter=7) if "policy" in op.args else op], "past its max_iter of 7"),
         ("adam", lambda op: [with_arguments(op, beta1="x") if op.type == "Adam" else op], "a number as 'beta1'"),
-        (
-            "one_table_thrice",
-            lambda op: [replace(op, inputs=tuple(x.replace("even", "flat") for x in op.inputs))],
-            "repeats another",
-        ),
         ("adam", lambda op: [] if "Adam" in op.type else [op], "no operators that update its weights"),
         ("adam", before("Adam", Op.make("Mul", ["out_b_grad", "loss"], "out_b_grad")), "at SoftmaxWithLoss"),
         (

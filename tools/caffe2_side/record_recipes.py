@@ -68,7 +68,7 @@ def one_table_thrice(model):
     shared, ids = table(model, "table"), model.FlattenToVec("ids", "flat_ids")
     other = model.Cast(model.FlattenToVec("other_ids", "flat_other_ids"), "long_ids", to=core.DataType.INT64)
     parts = [model.SparseLengthsSum([shared, x, "lengths"], name) for x, name in ((ids, "a"), (other, "b"))]
-    parts.append(model.Tanh(model.SparseLengthsMean([shared, model.Add([ids, ids], "even_ids"), "lengths"], "c"), "c"))
+    parts.append(model.Tanh(model.SparseLengthsMean([shared, ids, "lengths"], "c"), "c"))
     return head(model, model.Concat(parts, ["joined", "sizes"])[0], 12)
 
 

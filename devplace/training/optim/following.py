@@ -48,8 +48,8 @@ class NetUpdater:
         for table, output in self._lookups:
             if sum(source_of(node) == output for node in lookups(task.model.graph, table)) != 1:
                 raise TrainingError(
-                    f"the net updates some rows of {table!r}, but its lookup {output!r} repeats another with the same "
-                    "ids, or the loss also reads the table otherwise. Edit the net, or choose another `optimizer=`."
+                    f"the net updates some rows of {table!r}, but the loss does not read it by lookups such as "
+                    f"{output!r} alone. Train on the net's own loss, or choose another `optimizer=`."
                 )
         arrays = task.arrays(dict.fromkeys(table for table, _ in self._lookups))
         self.tables = Tables(task.model.graph, arrays, list(self._lookups), ranks) if arrays else None
