@@ -13,7 +13,7 @@ from devplace import tracing
 from devplace.data.loader import Loader, Position, one_epoch
 from devplace.distributed import Communicator, StopSignals
 from devplace.distributed.waits import WaitLedger
-from devplace.errors import TrainingError, UsageError
+from devplace.errors import RunError, TrainingError, UsageError
 from devplace.training import plan
 from devplace.training.augmenting import choose_augmentation
 from devplace.training.callbacks.best import EarlyStopping, KeepBest, Monitor
@@ -134,7 +134,12 @@ def fit(
         with StopSignals() as signals:
             waiting = _Waiting()
             listed = [*_all(job, course, step, callbacks, folder, report), *[waiting] * (communicator.size > 1)]
-            seconds, failure = _loop(run, course, loader, listed, signals)
+            try:
+                seconds, failure = _loop(run, course, loader, listed, signals)
+            except RunError:  # A batch that the graph cannot take has changed no weight.
+                if folder and communicator.size == 1 and run.samples and (last := step.state.checkpoint()):
+                    folder.save(last)
+                raise
             waits = waiting.ledger.settle(communicator) if communicator.size > 1 else ()
             communicator.barrier()  # No rank may end the job while the first is still writing.
     if failure is not None:

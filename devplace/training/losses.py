@@ -33,7 +33,8 @@ AROUND = "training/samples around"
 """The input that tells how many of the batch's samples the ranks before and after this one have."""
 
 _IN_ORDER = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_KEEPING_VALUES = (*_IN_ORDER, "Transpose", "Slice", "Pad", "Gather", "Expand")
+_WHOLE = (*_IN_ORDER, "Transpose", "Expand")
+_SHIFTED = (*_WHOLE, "Slice", "Pad")  # As a language model's labels are.
 _ROW_SUM_TOLERANCE = 0.02  # Probabilities are often stored with few digits.
 
 
@@ -73,6 +74,8 @@ def cross_entropy(
     rows = _rows(scores, axis)
     log_probabilities = g.op("LogSoftmax", rows, axis=-1)
     if wanted.dtype.kind == "f":
+        if wanted.rank == scores.rank - 1 and 1 not in scores.shape:
+            raise UsageError("floats are taken for probabilities, and these lack the classes' axis. Use .astype(int).")
         _expect_probabilities(tape, wanted, scores, axis)
         shares = _rows(_shaped(wanted, scores), axis)
         if label_smoothing:
@@ -114,7 +117,7 @@ def binary_cross_entropy(
     """
     tape = _tape_of(logits)
     given = _value(tape, target).cast(np.float32)
-    if column := _input_behind(given, _KEEPING_VALUES):
+    if column := _input_behind(given, _WHOLE):
         problem = "the target {value} of sample {sample} is no probability. Give numbers from 0 to 1."
         tape.checks.append(TargetCheck(column, lambda x: (x, ~((x >= 0) & (x <= 1))), problem))
     scores, wanted = logits.value, _shaped(given, logits.value)
@@ -247,7 +250,7 @@ def expect_labels(tape: Tape, given: Value, scores: Value, axis: int, ignored: i
     g, classes, labels = tape.g, scores.shape[axis], given.cast(np.int64).ravel()
     counted = labels.equal(labels) if ignored is None else ~labels.equal(ignored)
     safe = labels * counted.cast(np.int64)
-    if column := _input_behind(given, _KEEPING_VALUES):
+    if column := _input_behind(given, _SHIFTED):
         end = classes if isinstance(classes, int) else math.inf
         allowed = (
             f"the net has {end} classes, so labels run from 0 to {end - 1}" if end < math.inf else "it is negative"

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import onnx
 
 from devplace import tracing
@@ -125,7 +126,12 @@ class TrainStep:
         if not batches:
             raise DataError("the batch has no samples on any rank. Leave it out.")
         self.state.updater.given_lr = None if lr is None else float(lr)
-        return self.take(batches)[0]
+        loss = self.take(batches)[0]
+        if self.state.strategy.in_step:
+            return loss
+        size = sum(each.size for each in batches)  # Ranks that run apart each give their own loss.
+        self.state.add_up(weighted := np.array([loss * size, size]))
+        return float(weighted[0] / weighted[1])
 
     def prepare(self, batch: Any) -> None:
         """Build the graph from a batch without taking a step. The first step or evaluation does this by itself.

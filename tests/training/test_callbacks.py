@@ -51,6 +51,7 @@ def test_a_callback_sees_the_run_logs_and_ends_it(tmp_path):
     )
     assert own.calls == [("start", 0), ("evaluation", 3, 23), ("evaluation", 4, 23), ("end", 4)]
     assert (result.steps, result.stopped_early, Checkpoint.read(tmp_path / "checkpoint.npz").step) == (4, True, 4)
+    assert metrics_in(tmp_path)[-1]["eval_loss"] == pytest.approx(result.evaluation.loss)
     assert metrics_in(tmp_path)[-1]["norm"] == pytest.approx(np.linalg.norm(weights_in(tmp_path)["fc1_w"]))
 
 

@@ -161,3 +161,22 @@ def test_another_label_can_be_ignored_and_an_option_that_nothing_reads_is_named(
     assert one_step(model, {"x": x, "label": labels}, ignore_label=255)[0] == pytest.approx(expected, rel=1e-5)
     with pytest.warns(DevplaceWarning, match="`label_smoothing=` has no effect"):
         one_step(model, {"x": x, "label": x @ w}, label_smoothing=0.1)
+
+
+@pytest.mark.parametrize(
+    "head", ["a = Softmax(z) b = Softmax(u) s = Add(a, b) y = Mul(s, half)", "a = LogSoftmax(z) y = Add(a, u)"]
+)
+def test_a_second_branch_that_starts_blank_still_trains(head):
+    graph = f"(float[N, 3] x) => (float[N, 4] y) {{ z = MatMul(x, w) u = MatMul(x, v) {head} }}"
+    model = parse(graph, w=np.zeros((3, 4), np.float32), v=np.zeros((3, 4), np.float32), half=np.float32(0.5))
+    assert list(one_step(model, {"x": normal(5, 3), "label": np.arange(5) % 4})[2]["parameters"]) == ["w", "v"]
+
+
+def test_a_bias_that_adds_up_to_1_holds_no_probabilities():
+    model = parse(
+        "(float[N, 3] x) => (float[N, 4] y) { y = Gemm(x, w, b) }", w=np.zeros((3, 4), "f"), b=np.full(4, 0.25, "f")
+    )
+    x, labels = normal(5, 3), np.arange(5) % 4
+    np.testing.assert_allclose(
+        one_step(model, {"x": x, "label": labels})[1], by_hand(x, np.zeros((3, 4)), labels)[1], atol=1e-6
+    )

@@ -27,9 +27,10 @@ def log_softmax(z):
 
 def in_place(y, b):
     y = y * 1
+    alias = y
     y -= b["t"]
     y **= 2
-    return y
+    return alias
 
 
 FUNCTIONS = {
@@ -63,6 +64,12 @@ FUNCTIONS = {
     "joins": lambda y, b: np.concatenate([y, np.ones_like(y), y**2], 1).mean() + np.stack([y, b["t"]], -1).prod(-1),
     "moves": lambda y, b: np.moveaxis(y, 0, -1)[0] * np.expand_dims(y, 0).squeeze(0).transpose(1, 2, 0)[1],
     "runs": lambda y, b: np.cumsum(y, 1)[:, 1:] * np.diff(y, axis=1) + np.average(y, -1, [1, 2, 3, 4]).mean(),
+    "extremes": lambda y, b: (
+        np.logaddexp(np.where(y > 0, y, -np.inf), y) + 1e8 * (np.log1p(y / 1e8) + np.expm1(y / 1e8))
+    ),
+    "integers": lambda y, b: (
+        y.sum(-1, dtype=float) * (b["label"] & b["mask"]) * ~(y > 2).max(-1) + np.round(b["t"], 1)[..., 0]
+    ),
     "decisions": lambda y, b: y.sum(-1) * (y.argmax(-1) == b["label"]).astype(float) + (y > 1).any(-1) + (y < 1).all(),
 }
 
@@ -134,6 +141,8 @@ def test_the_other_pieces():
         (lambda y, b: y if y.sum() > 0 else -y, "line .*np.where"),
         (lambda y, b: y.sum() / len(y), r"x\.shape\[0\]"),
         (lambda y, b: y[np.arange(y.shape[0])], "like=n"),
+        (lambda y, b: y[0, :, [0, 1]], "side by side"),
+        (lambda y, b: losses.cross_entropy(y, b["label"] * 1.0, axis=2), "astype"),
         (lambda y, b: np.median(y), "cannot use 'median'"),
         (lambda y, b: y - b["targets"], "no array 'targets'"),
         (lambda y, b: y + np.ones(3), "cannot take"),
@@ -179,3 +188,45 @@ def test_a_column_less_a_row_is_pointed_out():
     model = parse("(float[N, 3] x) => (float[N, 1] y) { y = MatMul(x, w) }", w=normal(3, 1))
     with pytest.warns(DevplaceWarning, match=r"broadcast to \[N, N\]"):
         TrainStep(model, loss=lambda outputs, b: (outputs["y"] - b["t"]) ** 2)({"x": normal(4, 3), "t": normal(4)})
+
+
+@pytest.mark.parametrize("label", [4, -5])
+def test_an_index_out_of_range_does_not_reach_into_the_next_row(label):
+    batch = batch_of(3, 2)
+    batch["label"][1] = label
+    with pytest.raises(RunError, match="out of data bounds"):
+        first_loss(FUNCTIONS["pairs"], batch)
+
+
+MASKED_MEANS = [
+    lambda e, m: e[m > 0].mean(),
+    lambda e, m: (e * (m / m.sum())).sum(),
+    lambda e, m: (e * m).mean() / m.mean(),
+    lambda e, m: (e * m).sum() / (m.size - (m == 0).sum()),
+    lambda e, m: (e * m).sum() / np.where(m.sum() > 0, m.sum(), 1),
+    lambda e, m: (e * m).sum() * (1 / m.sum().clip(1e-6)),
+    lambda e, m: losses.l1(e[m > 0], 0 * m[m > 0]),
+]
+
+
+@pytest.mark.parametrize("mean", MASKED_MEANS)
+def test_a_masked_mean_in_any_spelling_is_that_of_the_whole_batch(mean):
+    def loss(outputs, batch):
+        return 10 * mean(((outputs["y"] - batch["t"]) ** 2).sum(-1), batch["mask"].astype(float))
+
+    batch = batch_of(8, 2)
+    batch["mask"][:] = (np.arange(8) < 5)[:, None]  # The third piece counts less, and the last nothing.
+    error, x = (batch["x"] @ W - batch["t"])[:5].reshape(10, 4), batch["x"][:5].reshape(10, 3)
+    with TrainStep(MODEL, loss=loss, accumulate=4, lr=0.01, threads=1) as step:
+        assert step(batch) == pytest.approx((error**2).sum(), rel=1e-5)
+        np.testing.assert_allclose(step.state.weights["w"], W - 0.02 * x.T @ error, atol=1e-5)
+
+
+def test_labels_that_a_loss_filters_out_are_not_checked():
+    def filtered(y, b):
+        return losses.cross_entropy(y[b["label"] >= 0], b["label"][b["label"] >= 0])
+
+    batch = batch_of(3, 2)
+    batch["label"][0] = -1
+    expected = -np.take_along_axis(log_softmax(batch["x"] @ W), batch["label"][..., None], -1)[1:].mean()
+    assert first_loss(filtered, batch)[0] == pytest.approx(expected, rel=1e-5)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from devplace import DevplaceWarning, Trainer
-from devplace.errors import DataError, UsageError
+from devplace.errors import DataError, RunError, UsageError
 from devplace.training.checkpoints import Checkpoint
 from tests.support.onnx_models import normal, parse
 from tests.support.own_loops import tagged, tagger
@@ -131,3 +131,10 @@ def test_a_bad_validation_sample_does_not_lose_the_steps_before_it(tmp_path):
     assert Trainer(small_net(), DATA, batch_size=4, epochs=2).fit(tmp_path / "broken", resume=True).resumed_from == 6
     Trainer(small_net(), DATA, eval_data=Pairs(), batch_size=4, epochs=2).fit(tmp_path / "whole")
     assert_same_run(tmp_path / "broken", tmp_path / "whole", 0)
+
+
+def test_a_batch_that_the_graph_cannot_take_does_not_lose_the_steps_before_it(tmp_path):
+    model = parse("(int64[N] id) => (float[N, 3] y) { y = Gather(table, id) }", table=normal(5, 3))
+    with pytest.raises(RunError, match="out of data bounds"):
+        Trainer(model, {"id": np.arange(9), "label": np.zeros(9, int)}, batch_size=2, shuffle=False).fit(tmp_path)
+    assert Checkpoint.read(tmp_path / "checkpoint.npz").step == 2

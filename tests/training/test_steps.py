@@ -233,3 +233,14 @@ def test_a_last_batch_of_one_sample_leaves_batch_norms_statistics_alone(tmp_path
         x.reshape(1, 3) for x in run_stock(tmp_path / "before/model.onnx", {"data": data["data"][22:]}).values()
     )
     assert losses_in(tmp_path / "after")[2] == pytest.approx(-np.log(softmax(logits)[DATA["label"][22]]), rel=1e-5)
+
+
+def test_caffe2s_sample_weights_count_across_accumulated_batches(tmp_path):
+    net = devplace.NetBuilder(seed=0)
+    logits, label = net.fc(net.input("data", shape=["N", 6]), "fc", (6, 3)), net.input("label", "int32", ["N"])
+    model = net.finish(*net.ops("SoftmaxWithLoss", [logits, label, net.input("share", shape=["N"])], ["out", "loss"]))
+    shares = np.arange(23.0) ** 2 * (np.arange(23) > 7)
+    data = {**DATA, "share": shares}
+    result = Trainer(model, data, eval_data=data, batch_size=8, accumulate=3, shuffle=False, lr=0).fit(tmp_path)
+    each = -np.log(softmax(DATA["data"] @ model.weights["fc_w"].T))[range(23), DATA["label"]]
+    assert [result.loss, result.evaluation.loss] == pytest.approx([np.average(each, weights=shares)] * 2, rel=1e-5)

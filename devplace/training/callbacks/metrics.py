@@ -53,6 +53,10 @@ class Journal(Callback):
             self._paced_from = run.step, run.samples, now  # The first step allocates, and says little of the others.
         self._loss_sum, self._reported_step, self._due = 0.0, run.step, now + _REPORT_SECONDS
 
+    def on_end(self, run: Run) -> None:
+        if run.step > run.resumed_from:
+            self.record(run)  # A run that a callback has ended is evaluated only now.
+
 
 class MetricsLog:
     """Lines gather in memory until `flush`. While it is open, no other run can open the same file."""

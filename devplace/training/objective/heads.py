@@ -4,7 +4,7 @@ The graph suggests an answer, and the values of a few samples must bear it out.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,7 +39,7 @@ class Head:
 
     def __init__(self, output: Value, weights: Collection[str], probe: Probe) -> None:
         self.output, self.name, self._probe = output, output.ir.name or "", probe
-        self.origin, self._steps = _walk_back(output.ir, _activations(output.g.model.graph, weights))
+        self.origin, self._steps = _walk_back(output.ir, _dependents(output.g.model.graph, weights))
         self._moves = [node for node in self._steps if node.op_type in (*_RESHAPING, "Transpose")]
         wanted = [
             output.ir,
@@ -78,7 +78,9 @@ class Head:
 
     def probability_axes(self) -> list[int]:
         """The axes along which the values are probabilities."""
-        return axes_of_probabilities(self.values, _TOLERANCE)
+        # A new layer of zeros gives its bias, which may add up to 1 by chance.
+        is_blank = self.origin.kind == "layer" and self.values.min() == self.values.max()
+        return [] if is_blank else axes_of_probabilities(self.values, _TOLERANCE)
 
     def log_probability_axes(self) -> list[int]:
         with np.errstate(over="ignore"):
@@ -107,7 +109,7 @@ class Head:
         with np.errstate(all="ignore"):
             total = np.logaddexp(0, found) if kind == SIGMOID else np.logaddexp.reduce(found, self.axis, keepdims=True)
             forms = (self.values, np.exp(self.values))
-            if not any(np.allclose(np.exp(found - total), x, 0, _TOLERANCE, equal_nan=True) for x in forms):
+            if not any(np.allclose(np.exp(found - total), x, 1e-2, 1e-5, equal_nan=True) for x in forms):
                 return None
         g = self.output.g
         logits = g.wrap(self.origin.logits)
@@ -166,25 +168,33 @@ def last_operator(value: ir.Value) -> str:
     return node.op_type if node else ""
 
 
-def _activations(graph: ir.Graph, weights: Collection[str]) -> Mapping[ir.Value | None, bool]:
-    """The values that depend on the samples' content, and for each whether it also depends on a weight."""
+class _Dependents(NamedTuple):
+    fed: Collection[ir.Value | None]
+    """The values that depend on the samples' content."""
+    learned: Collection[ir.Value | None]
+
+
+def _dependents(graph: ir.Graph, weights: Collection[str]) -> _Dependents:
     learned: set[ir.Value | None] = {value for name, value in graph.initializers.items() if name in weights}
     fed: set[ir.Value | None] = set(graph.inputs)
     for node in graph:
         for found in (learned, fed) if node.op_type not in ("Shape", "Size") else ():
             if not found.isdisjoint(values_read(node)):
                 found.update(node.outputs)
-    return {value: value in learned for value in fed}
+    return _Dependents(fed, learned)
 
 
-def _walk_back(value: ir.Value, activations: Mapping[ir.Value | None, bool]) -> tuple[Origin, Sequence[ir.Node]]:
+def _walk_back(value: ir.Value, dependents: _Dependents) -> tuple[Origin, Sequence[ir.Node]]:
     """The origin of a value, and the nodes that lead from there to it."""
     steps: list[ir.Node] = []
     is_in_place = True  # Whether the nodes so far leave the axes where the rearranging ones put them.
+    is_alone = True  # Whether they bring in nothing but constants, so that the logits say it all.
     while (node := value.producer()) is not None and metadata.STOP_GRADIENT not in node.metadata_props:
-        read = [each for each in node.inputs if each is not None and activations.get(each)]
-        if (origin := _origin_at(node, activations)) is not None:
-            return origin if is_in_place else origin._replace(axis=None), steps[::-1]
+        read = [each for each in node.inputs if each is not None and all(each in found for found in dependents)]
+        if (origin := _origin_at(node, dependents.fed)) is not None:
+            logits, axis = origin.logits if is_alone else None, origin.axis if is_in_place else None
+            return Origin(origin.kind, logits, axis), steps[::-1]
+        is_alone &= len({each for each in node.inputs if any(each in found for found in dependents)}) == 1
         if len(set(read)) != 1 and not (read and node.op_type in ("Add", "Sum")):
             break
         if node.op_type not in (*_RESHAPING, "Transpose") and value.shape is not None and read[0].shape is not None:
@@ -194,16 +204,16 @@ def _walk_back(value: ir.Value, activations: Mapping[ir.Value | None, bool]) -> 
     return Origin(""), []
 
 
-def _origin_at(node: ir.Node, activations: Mapping[ir.Value | None, bool]) -> Origin | None:
+def _origin_at(node: ir.Node, fed: Collection[ir.Value | None]) -> Origin | None:
     if node.op_type in _ORIGINS:
         return Origin(_ORIGINS[node.op_type], node.inputs[0], node.attributes.get_int("axis", -1))
     if node.op_type in ("Div", "Mul", "Reciprocal"):
         return _spelt_out(node)
     if node.op_type in ("Conv", "ConvTranspose"):
         return Origin("layer", axis=1)
-    if node.op_type in ("Gemm", "MatMul") and (node.inputs[0] in activations) != (node.inputs[1] in activations):
-        return Origin("layer", axis=-1 if node.inputs[0] in activations else -2)
-    if node.op_type == "Gather" and node.inputs[0] not in activations:
+    if node.op_type in ("Gemm", "MatMul") and (node.inputs[0] in fed) != (node.inputs[1] in fed):
+        return Origin("layer", axis=-1 if node.inputs[0] in fed else -2)
+    if node.op_type == "Gather" and node.inputs[0] not in fed:
         return Origin("layer", axis=-1)
     return Origin("layer") if node.op_type in _LAYERS else None
 

@@ -28,17 +28,19 @@ _OPERATORS = dict(
 _FORMULAS: dict[str, Callable[..., Value]] = {
     "square": lambda x: x * x,
     "not_equal": lambda a, b: ~a.equal(b),
-    "log1p": lambda x: x.g.op("Log", x + 1),
-    "expm1": lambda x: x.g.op("Exp", x) - 1,
+    "log1p": lambda x: x.g.where(x * x < 1e-6, x - x * x / 2, x.g.op("Log", x + 1)),
+    "expm1": lambda x: x.g.where(x * x < 1e-6, x + x * x / 2, x.g.op("Exp", x) - 1),
     "log2": lambda x: x.g.op("Log", x) / np.log(2).item(),
     "log10": lambda x: x.g.op("Log", x) / np.log(10).item(),
     "exp2": lambda x: x.g.op("Exp", x * np.log(2).item()),
     "hypot": lambda a, b: a.g.op("Sqrt", a * a + b * b),
-    "logaddexp": lambda a, b: a + a.g.op("Softplus", b - a),
+    "logaddexp": lambda a, b: a.g.where(a > b, a, b) + a.g.op("Softplus", a.g.where(a > b, b - a, a - b)),
     "isfinite": lambda x: ~(x.g.op("IsNaN", x) | x.g.op("IsInf", x)),
     "floor_divide": lambda a, b: a.g.op("Floor", a / b) if a.dtype.kind == "f" else (a - a % b) // b,
     "remainder": lambda a, b: a - a.g.op("Floor", a / b) * b if a.dtype.kind == "f" else a % b,
 }
+_ON_INTEGERS = {"bitwise_and": "BitwiseAnd", "bitwise_or": "BitwiseOr", "bitwise_xor": "BitwiseXor"}
+_ON_INTEGERS |= {"invert": "BitwiseNot", "floor": "Identity", "ceil": "Identity"}
 _ON_BOOLEANS = {"add": "logical_or", "maximum": "logical_or", "multiply": "logical_and", "minimum": "logical_and"}
 
 
@@ -68,15 +70,13 @@ def apply_ufunc(g: Builder, ufunc: np.ufunc, operands: Sequence[Any]) -> Value:
     values = [as_value(g, operand, dtype) for operand, dtype in zip(operands, types, strict=True)]
     if values[0].dtype == np.bool_:
         name = _ON_BOOLEANS.get(name, name)
+    elif values[0].dtype == np.int64 and name in _ON_INTEGERS:
+        return g.op(_ON_INTEGERS[name], *values)
     return _FORMULAS[name](*values) if name in _FORMULAS else g.op(_OPERATORS[name], *values)
 
 
 def unsupported(name: str) -> UsageError:
     return UsageError(f"a loss cannot use {name!r}. docs/losses.md lists the NumPy functions that it can.")
-
-
-def ufunc_names() -> list[str]:
-    return sorted({*_OPERATORS, *_FORMULAS})
 
 
 def index(g: Builder, x: Value, key: Any) -> Value:
@@ -86,6 +86,9 @@ def index(g: Builder, x: Value, key: Any) -> Value:
         for each in (key if isinstance(key, tuple) else (key,))
     ]
     used = sum(_axes_taken(each) for each in entries)
+    picking = [at for at, each in enumerate(entries) if isinstance(each, int | Value)]
+    if any(isinstance(each, Value) and each.rank for each in entries) and picking[-1] - picking[0] >= len(picking):
+        raise UsageError("a loss can index with arrays and numbers only where they stand side by side. Index twice.")
     axis, arrays = 0, []
     for each in entries:
         if each is ...:
@@ -108,16 +111,16 @@ def index(g: Builder, x: Value, key: Any) -> Value:
 def _pick(g: Builder, x: Value, arrays: Sequence[tuple[int, Value]]) -> Value:
     """The indexed axes are merged, so that one Gather serves."""
     first, count = arrays[0][0], sum(_axes_taken(array) for _, array in arrays)
-    if arrays[-1][0] + _axes_taken(arrays[-1][1]) != first + count or (
-        len(arrays) > 1 and any(array.dtype == np.bool_ for _, array in arrays)
-    ):
-        raise UsageError("a loss can index with one mask, or with arrays that stand side by side. Transpose first.")
+    if len(arrays) > 1 and any(array.dtype == np.bool_ for _, array in arrays):
+        raise UsageError("a loss cannot index with a mask and another array at once. Index twice.")
     places = arrays[0][1]
     if places.dtype == np.bool_:
         places = g.op("NonZero", places.reshape([x.size(first, first + count)])).ravel()
     for axis, array in arrays[1:]:
         size = g.scalar(x.dim(axis))
-        places = places * size + g.where(array < 0, array + size, array)
+        within = g.where(array < 0, array + size, array)
+        # An index out of range must fail, and not reach into the next row.
+        places = g.where((within < 0) | (within >= size), np.iinfo(np.int32).max, places * size + within)
     merged = x.reshape([*x.dims[:first], x.size(first, first + count), *x.dims[first + count :]])
     return merged.gather(places, first)
 
@@ -144,8 +147,10 @@ def _numbers(x: Value) -> Value:
     return x.cast(np.int64) if x.dtype == np.bool_ else x
 
 
-def _reduce(how: str, g: Builder, x: Value, axis: Axes = None, *, keepdims: bool = False) -> Value:
-    return (x.cast(np.float32) if how == "Mean" else _numbers(x)).reduce(how, _axes(axis), keepdims)
+def _reduce(how: str, g: Builder, x: Value, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Value:
+    numbers = _numbers(as_value(g, x, np.float32 if how == "Mean" else dtype))
+    reduced = numbers.reduce(how, _axes(axis), keepdims)
+    return reduced.cast(x.dtype) if how in ("Max", "Min") else reduced
 
 
 for _name, _how in dict(sum="Sum", mean="Mean", max="Max", amax="Max", min="Min", amin="Min", prod="Prod").items():  # noqa: C408
@@ -218,6 +223,11 @@ def diff(g: Builder, x: Value, n: int = 1, axis: int = -1) -> Value:
     for _ in range(n):
         x = x.slice(x.axis(axis), 1) - x.slice(x.axis(axis), 0, -1)
     return x
+
+
+@FUNCTIONS.register("round")
+def _round(g: Builder, x: Value, decimals: int = 0) -> Value:
+    return g.op("Round", x.cast(np.float32) * 10.0**decimals) / 10.0**decimals
 
 
 @FUNCTIONS.register("where")

@@ -73,12 +73,14 @@ class Traced(NDArrayOperatorsMixin):
         return Traced(self.value.transpose(), self.tape)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, out: Any = (), **options: Any) -> Any:
-        # `x += y` binds x to the result, which is all that a graph can do in place.
         if method != "__call__" or options or not all(isinstance(each, Traced) for each in out):
             raise unsupported(f"{ufunc.__name__}.{method}" if method != "__call__" else f"{ufunc.__name__} in place")
-        if ufunc is np.subtract:
+        if ufunc in (np.add, np.subtract, np.multiply, np.divide):
             _warn_of_crossing(*_unwrapped(operands))
-        return Traced(apply_ufunc(self.tape.g, ufunc, _unwrapped(operands)), self.tape)
+        result = Traced(apply_ufunc(self.tape.g, ufunc, _unwrapped(operands)), self.tape)
+        for each in out:
+            each.value = result.value
+        return out[0] if out else result
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         if function.__name__ in ("shape", "size", "ndim"):
@@ -125,20 +127,17 @@ class Traced(NDArrayOperatorsMixin):
 
 
 def _warn_of_crossing(*operands: Any) -> None:
-    """A column of predictions less a row of targets compares every sample with every other."""
+    """A column of predictions and a row of targets pair all samples, which only `[:, None]` asks for."""
     for column, row in (operands, operands[::-1]):
         is_data = isinstance(row, Value) and row.ir.is_graph_input() and row.rank == 1
-        if (
-            is_data
-            and isinstance(column, Value)
-            and column.ir.is_graph_output()
-            and column.known_shape == (*row.shape, 1)
-        ):
-            message = (
-                f"the loss subtracts an array of the shape [N] and the output {column.ir.name!r}, which is [N, 1]. "
-                "They broadcast to [N, N]. To compare each sample with its own target, index the output with [:, 0]."
-            )
-            warnings.warn(message, DevplaceWarning, stacklevel=2)
+        if is_data and isinstance(column, Value) and column.known_shape == (*row.shape, 1):
+            node = column.ir.producer()
+            if node is not None and node.op_type != "Unsqueeze":
+                message = (
+                    "the loss combines a value of the shape [N, 1] with an array of the shape [N]. They broadcast to "
+                    "[N, N]. To pair each sample with its own target, index the first with [:, 0]."
+                )
+                warnings.warn(message, DevplaceWarning, stacklevel=2)
 
 
 def _unwrapped(x: Any) -> Any:
