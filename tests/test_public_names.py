@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tools.public_api import PINNED, pinned_lines
+from tools.public_api import PINNED, REFERENCE, pinned_lines, reference
 
 
 def parsed(lines):
@@ -16,6 +16,10 @@ def parsed(lines):
 
 def test_the_public_names_are_those_that_are_pinned():
     assert list(pinned_lines()) == PINNED.read_text().splitlines(), "run `make reference` if the change is meant"
+
+
+def test_the_reference_is_that_of_the_code():
+    assert reference() == REFERENCE.read_text(), "run `make reference`"
 
 
 @pytest.mark.parametrize(

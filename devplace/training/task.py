@@ -27,10 +27,11 @@ from devplace.tensors import Array, Dim, InputSpecs, TensorSpec
 from devplace.training.losses import AROUND
 from devplace.training.model.source import Source
 from devplace.training.model.trainable import find_trainable
+from devplace.training.model.weights import listed
 from devplace.training.objective.attaching import Target
 from devplace.training.objective.building import COUNTS, MEANS, build_objective
 from devplace.training.objective.numpy_functions import graph_type
-from devplace.training.objective.terms import OWN, choose_terms, find_target, listed, predictions
+from devplace.training.objective.terms import OWN, choose_terms, find_target, predictions
 from devplace.training.passes.batch import BATCH
 from devplace.training.passes.dropout import find_dropouts
 from devplace.training.passes.shapes import mark_batch, with_shapes
@@ -234,7 +235,7 @@ class Task:
         names = [*self.columns, *(name.rpartition("/")[2] for name in self.columns)]
         for keyword in ("batch_axes", "lengths"):
             for name in getattr(settings, keyword).keys() - names:
-                hint = suggestion(name, self.columns) or f" Name one of {listed(self.columns)}."
+                hint = suggestion(name, self.columns) or f" Name one of {listed(self.columns, 10)}."
                 raise UsageError(f"`{keyword}=` names {name!r}, which the model does not read.{hint}")
         guessed = [name for name, x in self._example.items() if x.ndim > 1 and self.layouts[name].reason == BY_SHAPE]
         if not guessed or not any(layout.axis for _, layout in self._turned):

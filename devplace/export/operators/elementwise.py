@@ -9,8 +9,8 @@ import numpy as np
 from devplace.export.context import Absent, OpContext, Quantized, Workspace
 from devplace.export.rules import rule
 from devplace.graph import Value, metadata
+from devplace.net.copies import COPY_OPS
 from devplace.net.dtypes import dtype_of
-from devplace.placement import COPY_OPS
 
 _HOST_COPIES = ("Alias", "Copy", "CopyFromCPUInput", "EnsureCPUOutput", "EnsureDense")
 _BINARY = {

@@ -1,13 +1,14 @@
 """Reading `loss=`: which losses are added up, and on which values of the model."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from devplace.data.samples import Samples
 from devplace.errors import DataError, PluginError, UsageError, suggestion
 from devplace.registry import Registry
 from devplace.training.model.source import Source
+from devplace.training.model.weights import listed
 from devplace.training.settings import Settings
 
 CROSS_ENTROPY, BCE, MSE, L1 = ATTACHED = ("cross-entropy", "bce", "mse", "l1")
@@ -39,7 +40,7 @@ def choose_terms(source: Source, settings: Settings) -> list[Term]:
     if loss is None and not is_aimed and (own := source.losses()):
         if len(own) > 1:
             raise UsageError(
-                f"{source.name} has several losses: {listed(own)}. Choose one with `loss=`, or add them, as in "
+                f"{source.name} has several losses: {listed(own, 10)}. Choose one with `loss=`, or add them, as in "
                 f"`loss='{own[0]} + 0.5*{own[1]}'`."
             )
         loss = own[0]
@@ -65,17 +66,13 @@ def find_target(samples: Samples, inputs: Mapping[str, Any]) -> str:
     # If the inputs are missing too, that is the better message.
     samples.fit({name: samples.layouts[name].by_sample(spec) for name, spec in inputs.items()})
     raise DataError(
-        f"cannot tell which array of {samples.name} the net should predict: it has {listed(samples.columns)}. "
+        f"cannot tell which array of {samples.name} the net should predict: it has {listed(samples.columns, 10)}. "
         "Name one `label`, or choose one with `target=`."
     )
 
 
 def predictions(source: Source) -> list[str]:
     return [name for name in source.outputs if name not in source.losses()]
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, list(names)[:10]))
 
 
 def _weighted(text: str) -> tuple[str, float]:
@@ -113,7 +110,7 @@ def _term(loss: str | Callable[..., Any], weight: float, source: Source, setting
 def _output(source: Source, output: str | None) -> str:
     if output is None and len(found := predictions(source)) != 1:
         raise UsageError(
-            f"{source.name} has the outputs {listed(found) or 'of a loss only'}. "
+            f"{source.name} has the outputs {listed(found, 10) or 'of a loss only'}. "
             "Name the one to train with `output=`, or name a loss of the net with `loss=`."
         )
     output = output or predictions(source)[0]
