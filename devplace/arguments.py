@@ -13,6 +13,8 @@ from devplace.errors import UsageError
 if TYPE_CHECKING:
     from devplace.tensors import GivenInputs, InputSpecs
 
+PRECISIONS = ("float32", "tf32", "float16")
+
 
 def wrong_type(name: str, given: object, wanted: str) -> UsageError:
     is_plain = given is None or isinstance(given, str | int | float)
@@ -23,6 +25,11 @@ def wrong_type(name: str, given: object, wanted: str) -> UsageError:
 def require(name: str, given: object, kind: type | UnionType, wanted: str) -> None:
     if not isinstance(given, kind):
         raise wrong_type(name, given, wanted)
+
+
+def require_precision(given: object) -> None:
+    if given not in PRECISIONS:
+        raise wrong_type("`precision=`", given, f"one of {', '.join(PRECISIONS)}")
 
 
 def as_path(name: str, given: object) -> Path:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from devplace import tracing
-from devplace.arguments import require
+from devplace.arguments import require, require_precision
 from devplace.devices import CPU, Device, backend_of
 from devplace.devices.forks import after_fork
 from devplace.errors import DeviceError, DevplaceWarning, RunError, UsageError
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
+_LEGACY_STREAM = 1
 # Fusions that run before nodes are given to devices, and so ignore pins; by the operators that each one merges.
 _EARLY_FUSIONS = {
     "ConvAddFusion": ("Conv", "Add"),
@@ -60,8 +61,11 @@ class SessionSettings:
     cuda_stream: int | None = None
     pooled: bool = False
     """Its working memory on the host comes from one pool of the process. That suits sessions that take turns."""
+    precision: str = "float32"
+    """Only with `tf32` may a GPU round the factors of float32 products. A graph for `float16` has its own casts."""
 
     def __post_init__(self) -> None:
+        require_precision(self.precision)
         require("threads", self.threads, Integral | None, "a whole number")
         if self.threads is not None and self.threads < 1:
             raise UsageError(f"cannot run on {self.threads} threads. Give 1 or more, or leave it out to use each core.")
@@ -113,11 +117,12 @@ class Program:
         fallback: Iterable[str] = (),
         spin: bool = True,
         pooled: bool = False,
+        precision: str = "float32",
     ) -> "Program":
         """Load `model`, which is left as it is. Its pins hold, and `fallback` adds more. See SessionSettings."""
         from devplace.runtime.ort.preparation import prepare, serialized
 
-        settings = SessionSettings(providers.require(device), threads, spin, pooled=pooled)
+        settings = SessionSettings(providers.require(device), threads, spin, pooled=pooled, precision=precision)
         pinned, plan = prepare(model, settings.device, fallback)
         with serialized(pinned) as content:
             return cls(content, plan, settings)
@@ -147,12 +152,11 @@ class Program:
         pinned = {node.op_type for node in self.plan.nodes if node.reason}
         if pinned:
             options.add_session_config_entry("session.layer_assignment_settings", "cpu(=cpu)")
-        stream = {"has_user_compute_stream": "1", "user_compute_stream": str(settings.cuda_stream)}
         try:
             session = ort.InferenceSession(
                 content,
                 options,
-                providers.attach(options, self.device, {} if settings.cuda_stream is None else stream),
+                providers.attach(options, self.device, _cuda_options(settings)),
                 enable_fallback=False,
                 read_config_from_model=False,
                 disabled_optimizers=[name for name, merged in _EARLY_FUSIONS.items() if pinned.intersection(merged)],
@@ -200,6 +204,16 @@ def warn_of_surprises(*programs: Program) -> None:
 def _keep_for_ever(ort_session: object) -> None:
     """Freeing a session, even as Python exits, waits for its threads, and a forked child does not have them."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(ort_session))
+
+
+def _cuda_options(settings: SessionSettings) -> dict[str, str]:
+    if backend_of(settings.device).provider != providers.CUDA_PROVIDER:
+        return {}
+    options = {"use_tf32": str(int(settings.precision == "tf32"))}
+    if settings.cuda_stream is not None:
+        # ONNX Runtime takes 0 for no stream, so the default stream goes by its other name.
+        options |= {"has_user_compute_stream": "1", "user_compute_stream": str(settings.cuda_stream or _LEGACY_STREAM)}
+    return options
 
 
 def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | None) -> Any:
