@@ -130,6 +130,9 @@ def command(
     checkpoint_every: Annotated[
         Whole, _results("--checkpoint-every", "STEPS", "Default: 1000. With 0, only at the end and on a signal.")
     ] = None,
+    checkpoint_seconds: Annotated[
+        Number, _results("--checkpoint-seconds", "X", "Also take one when so long has passed since the last.")
+    ] = None,
     resume: Annotated[bool, _results("--resume", None, "Go on from the folder's checkpoint, if it has one.")] = False,
     overwrite: Annotated[bool, _results("--overwrite", None, "Replace the run that the folder holds.")] = False,
     tensorboard: Annotated[bool, _results("--tensorboard", None, "Write event files to tensorboard/.")] = False,

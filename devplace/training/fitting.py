@@ -230,7 +230,8 @@ def _all(
 ) -> list[Callback]:
     """This rank's callbacks, in the order in which they are called."""
     settings, monitor = job.settings, Monitor.parse(job.settings.monitor, job.metrics)
-    journal, saving = Journal(folder.metrics, report) if folder else None, Saving(folder, settings.checkpoint_every)
+    journal = Journal(folder.metrics, report) if folder else None
+    saving = Saving(folder, settings.checkpoint_every, settings.checkpoint_seconds)
 
     def save(run: Run) -> None:
         if journal is not None:

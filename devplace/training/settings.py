@@ -71,6 +71,7 @@ class Settings:
         sync_batch_norm: Whether batch norm takes its statistics over all ranks.
         stall_seconds: How long a rank waits for another before it ends the job.
         checkpoint_every: The steps between checkpoints. With 0 there is one only at the end.
+        checkpoint_seconds: A checkpoint is also taken once about so many seconds have passed since the last.
         eval_every: The steps between evaluations. The default is an epoch.
         train: Globs for the constants that should be trained after all.
         lora: The rank of the adapters that are trained in place of the weights.
@@ -131,6 +132,7 @@ class Settings:
     stall_seconds: float | None = None
 
     checkpoint_every: int = 1000
+    checkpoint_seconds: float | None = None
     eval_every: int | None = None
 
     train: Sequence[str] = ()
@@ -201,7 +203,7 @@ class Settings:
         for name in ("lr", "weight_decay", "decay_factor"):
             if (value := getattr(self, name)) is not None and not 0 <= value < math.inf:
                 yield f"`{name}=` must be a number from 0 up, not {value}."
-        for name in ("epsilon", "clip_norm", "stall_seconds", "lora_alpha"):
+        for name in ("epsilon", "clip_norm", "stall_seconds", "checkpoint_seconds", "lora_alpha"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 yield f"`{name}=` must be a number above 0, not {value}."
         for name, value in (

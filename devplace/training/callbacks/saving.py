@@ -1,8 +1,11 @@
 """The folder that a run writes to, and when."""
 
 import contextlib
+import time
 from collections.abc import Hashable, Iterable
 from pathlib import Path
+
+import numpy as np
 
 from devplace import tracing
 from devplace.devices import CPU, Stream
@@ -23,6 +26,8 @@ FILES = (CHECKPOINT, METRICS, CURVES, *_OF_A_STEP[1:], *(f"{BEST}/{name}" for na
 
 # A smaller checkpoint is on the disk before the next step, where a fault would otherwise lose it.
 _BACKGROUND_FROM_BYTES = 32 << 20
+_LOOKS = 20
+"""How often in `checkpoint_seconds` the clock is looked at."""
 
 
 def check_folder(path: Path, inputs: Iterable[Path], *, resume: bool, overwrite: bool) -> None:
@@ -62,11 +67,14 @@ class Saving(Callback):
 
     every_rank = True
 
-    def __init__(self, folder: "RunFolder | None", every: int) -> None:
-        self._folder, self._every = folder, every
+    def __init__(self, folder: "RunFolder | None", every: int, seconds: float | None) -> None:
+        self._folder, self._every, self._seconds = folder, every, seconds
+
+    def on_start(self, run: Run) -> None:
+        self._timer = _Timer(self._seconds, run.step) if self._seconds else None
 
     def on_step(self, run: Run) -> None:
-        if run.is_last or (self._every and run.step % self._every == 0):
+        if run.is_last or (self._every and run.step % self._every == 0) or (self._timer and self._timer.is_due(run)):
             self.save(run)
 
     def save(self, run: Run, *, wait: bool = False) -> None:
@@ -77,6 +85,8 @@ class Saving(Callback):
                     self._folder.wait()
             if wait:
                 run.train_step.communicator.barrier()
+        if self._timer:
+            self._timer.restart()
 
     def on_end(self, run: Run) -> None:
         if not run.is_interrupted:
@@ -84,6 +94,28 @@ class Saving(Callback):
         if self._folder:
             self._folder.wait()
             self._folder.draw()
+
+
+class _Timer:
+    """Rank 0's clock decides. So that a step needs no message for that, it also names the step of the next look."""
+
+    def __init__(self, seconds: float, step: int) -> None:
+        self._seconds, self._next_look, self._last_look = seconds, step + 1, (step, time.monotonic())
+        self.restart()
+
+    def restart(self) -> None:
+        self._due = time.monotonic() + self._seconds
+
+    def is_due(self, run: Run) -> bool:
+        if run.step < self._next_look:
+            return False
+        now, (step, then) = time.monotonic(), self._last_look
+        pace = max(now - then, 1e-9) / (run.step - step)
+        steps = max(min(int(self._seconds / _LOOKS / pace), 2 * (run.step - step)), 1)
+        decision = np.array([now >= self._due, steps], np.int64) * (run.train_step.communicator.rank == 0)
+        run.state.add_up(decision)
+        self._next_look, self._last_look = run.step + int(decision[1]), (run.step, now)
+        return bool(decision[0])
 
 
 class RunFolder:
