@@ -17,6 +17,7 @@ PIECE = 1 << 18
 """How many values travel in one message: 1 MB of float32. One huge MPI call is slower than its pieces."""
 
 _GATHER_TAG = 1000
+_UNWATCHED_SECONDS = 300.0
 
 
 class Communicator:
@@ -38,6 +39,19 @@ class Communicator:
         self.threads = len(usable_cores())
         """This rank's share of its host's cores."""
         self._mail: dict[int, deque[Array]] = {}
+
+    @property
+    def stall_seconds(self) -> float:
+        """Internal to devplace: the stall limit, from which other time limits follow."""
+        return _UNWATCHED_SECONDS
+
+    @contextlib.contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        """Internal to devplace: puts a block that waits for other ranks by other means under the stall limit."""
+        yield
+
+    def allreduce_at(self, address: int, count: int) -> None:
+        """Internal to devplace: `allreduce` of float32 values at a GPU's address, which MPI must be able to reach."""
 
     def barrier(self) -> None:
         """Wait until every rank is here."""

@@ -6,6 +6,7 @@ core, and the watchdog can see what it waits for.
 
 import atexit
 import contextlib
+import ctypes
 import json
 import os
 import re
@@ -60,6 +61,24 @@ class MpiCommunicator(Communicator):
         else:
             self.local_rank, self.local_size = parent.local_rank, parent.local_size
             self.hosts, self.threads = parent.hosts, parent.threads
+
+    @property
+    def stall_seconds(self) -> float:
+        return self._watchdog.stall_seconds
+
+    @contextlib.contextmanager
+    def waiting(self, what: str) -> Iterator[None]:
+        waits, key = self._watchdog.waits, object()
+        waits[key] = what
+        try:
+            yield
+        finally:
+            del waits[key]
+
+    def allreduce_at(self, address: int, count: int) -> None:
+        # Open MPI's non-blocking reductions do not take a GPU's memory.
+        with CLOCK.running():
+            self._comm.Allreduce(MPI.IN_PLACE, [MPI.buffer.fromaddress(address, 4 * count), MPI.FLOAT])
 
     def barrier(self) -> None:
         if self.size > 1:
@@ -235,6 +254,19 @@ def _start(launcher: Launcher, stall_seconds: float) -> tuple[Communicator, Watc
     communicator = MpiCommunicator(world, watchdog)
     _unlink_shared_memory()
     return communicator, watchdog
+
+
+def is_cuda_aware() -> bool:
+    """What the library says of itself. It can be asked only once it has started."""
+    if not MPI.Is_initialized():
+        return False
+    if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and "CRAY" in MPI.Get_library_version():
+        return True
+    # A name is looked up in the whole process, or in the libraries that mpi4py's module was linked with.
+    for library in (None, MPI.__file__) if sys.platform == "linux" else ():
+        if query := getattr(ctypes.CDLL(library), "MPIX_Query_cuda_support", None):
+            return bool(query())
+    return False
 
 
 def _unlink_shared_memory() -> None:
