@@ -7,7 +7,7 @@ import onnx
 import onnx_ir as ir
 
 from devplace.autodiff.reach import between, is_real, is_setting, rule_of
-from devplace.autodiff.rules.common import filled_like
+from devplace.autodiff.rules.common import FOR_ACCELERATOR, filled_like
 from devplace.autodiff.rules.recurrent import is_small_lstm, lstm
 from devplace.autodiff.walk import backpropagate
 from devplace.errors import DevplaceWarning, GraphError, UsageError, suggestion
@@ -43,7 +43,9 @@ def vjp(proto: onnx.ModelProto, *, output: str, wrt: Sequence[str]) -> onnx.Mode
     return to_proto(differentiate(ir.from_proto(copy), output, names, seed=f"{output}_grad"))
 
 
-def differentiate(model: ir.Model, output: str, wrt: Mapping[str, str], *, seed: str | None = None) -> ir.Model:
+def differentiate(
+    model: ir.Model, output: str, wrt: Mapping[str, str], *, seed: str | None = None, for_accelerator: bool = False
+) -> ir.Model:
     """Add gradients to a model in memory, without copying its weights.
 
     Gradient nodes carry the source and the pin of their forward node.
@@ -55,6 +57,7 @@ def differentiate(model: ir.Model, output: str, wrt: Mapping[str, str], *, seed:
             `output` does not depend on gets zeros.
         seed: The name of a new input, shaped like `output`, that holds the gradient of `output` itself. Without
             one, the sum of `output` is differentiated.
+        for_accelerator: Whether the gradients take the forms that are fastest on a GPU. Their values are the same.
 
     Returns:
         The model in opset 21, with the new outputs.
@@ -63,6 +66,7 @@ def differentiate(model: ir.Model, output: str, wrt: Mapping[str, str], *, seed:
         GraphError: A name is unknown or taken, or an operator between `wrt` and `output` has no gradient.
     """
     model = to_current_opset(model)
+    model.meta[FOR_ACCELERATOR] = for_accelerator
     _require_free_names(model.graph, [*wrt.values(), *filter(None, [seed])])
     g = _with_differentiable_nodes(model, output, wrt)
     result, *variables = (_real_value(g, name) for name in (output, *wrt))

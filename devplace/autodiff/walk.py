@@ -5,8 +5,9 @@ from inspect import signature
 
 import onnx_ir as ir
 
+from devplace.autodiff.accelerated import FORMS
 from devplace.autodiff.reach import between, rule_of
-from devplace.autodiff.rules.common import combine
+from devplace.autodiff.rules.common import combine, is_for_accelerator
 from devplace.errors import GraphError
 from devplace.graph import Builder, Value, inference
 from devplace.graph.builder import OPSET
@@ -77,6 +78,8 @@ def _apply_rule(step: Step, inputs: Sequence[ir.Value | None]) -> Gradients:
             signature(rule).bind(*arguments, **attributes)
         except TypeError as error:
             raise GraphError(f"its rule does not cover this form of the operator ({error})") from None
-        return rule(*arguments, **attributes)
+        form = FORMS.get(rule) if is_for_accelerator(step.g) else None
+        gradients = form(*arguments, **attributes) if form else None
+        return rule(*arguments, **attributes) if gradients is None else gradients
     except GraphError as error:
         raise GraphError(f"cannot differentiate {describe(node)}: {str(error).rstrip('.')}.") from None

@@ -11,7 +11,7 @@ from devplace.graph import Builder, Value
 from devplace.graph.derivatives import attach_rule, may_be_infinite
 from devplace.graph.nodes import attributes_of, describe, lineage, operator_of
 from devplace.graph.opsets import to_current_opset
-from devplace.tuning import elementwise, pooling
+from devplace.tuning import accelerated, elementwise, pooling
 from devplace.tuning.batch_norm import BatchStatistics, Channels, by_batch_statistics, by_running_statistics
 from devplace.tuning.convolution import convolution
 from devplace.tuning.images import Image, Layer, is_image
@@ -46,6 +46,7 @@ def rewrite_for_training(
     uses_batch_statistics: Callable[[ir.Node], bool] = lambda node: True,
     synchronised: bool = False,
     threads: int = 1,
+    for_accelerator: bool = False,
 ) -> TrainingGraph:
     """A forward graph in opset 21, ready to differentiate. `model` is left as it is, and `parameters` are inputs of it.
 
@@ -54,6 +55,7 @@ def rewrite_for_training(
 
     `tuned` turns on the rewrites for the CPU. The layouts are the same for every batch size. It may be dynamic, but
     a fixed one gives a faster graph. So does the right number of `threads`, those that will run it.
+    `for_accelerator` gives batch norm the form that suits a GPU.
 
     With `synchronised`, each sum over the batch passes through an Identity that carries the metadata key
     `devplace.graph.metadata.GLOBAL_SUM`, and so does its gradient. The caller cuts the graph at these, and feeds each
@@ -61,7 +63,7 @@ def rewrite_for_training(
     The backward sums mix the ranks' gradients, so each rank's share of the batch must be in the seed of
     `differentiate` (or in the loss), and not be applied to the finished gradients.
     """
-    rewriter = _Rewriter(Builder.from_model(to_current_opset(model.clone())), synchronised)
+    rewriter = _Rewriter(Builder.from_model(to_current_opset(model.clone())), synchronised, for_accelerator)
     for node in list(rewriter.g.model.graph):
         with rewriter.g.annotated(lineage(node)):
             if operator_of(node) == "BatchNormalization":
@@ -84,10 +86,10 @@ def rewrite_for_training(
 class _Rewriter:
     """Builds the new nodes beside the old ones. An old node that is still read becomes an Identity of its successor."""
 
-    def __init__(self, g: Builder, synchronised: bool) -> None:
+    def __init__(self, g: Builder, synchronised: bool, for_accelerator: bool) -> None:
         self.g = g
         self.statistics: list[BatchStatistics] = []
-        self._synchronised = synchronised
+        self._synchronised, self._for_accelerator = synchronised, for_accelerator
         self._images: dict[ir.Value, Image] = {}
 
     def tune(self, node: ir.Node, threads: int) -> None:
@@ -106,10 +108,13 @@ class _Rewriter:
         settings = {"epsilon": np.float32(1e-5).item(), "momentum": 0.9, **attributes_of(node)}
         image = self._images.get(x.ir)
         if uses_batch_statistics:
-            channels = Channels.tuned(image) if image else Channels.plain(x)
-            y, *moments = by_batch_statistics(
-                channels, scale, bias, settings["epsilon"], synchronised=self._synchronised
-            )
+            if self._for_accelerator and not (image or self._synchronised) and accelerated.suits_cudnn(x):
+                y, *moments = accelerated.batch_norm(x, scale, bias, settings["epsilon"])
+            else:
+                channels = Channels.tuned(image) if image else Channels.plain(x)
+                y, *moments = by_batch_statistics(
+                    channels, scale, bias, settings["epsilon"], synchronised=self._synchronised
+                )
             names = [value.ir.name or "" for value in running]
             outputs = [self._new_output(f"{name}_batch", value) for name, value in zip(names, moments, strict=True)]
             self.statistics.append(BatchStatistics(names[0], names[1], outputs[0], outputs[1], settings["momentum"]))

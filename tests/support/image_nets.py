@@ -57,7 +57,8 @@ class ImageNet:
         graph = rewrite_for_training(self.model(free_batch), self.parameters, **options)
         operators = {node.op_type for node in graph.model.graph}
         wrt = {name: f"d{name}" for name in wrt or self.feeds}
-        proto = ir.to_proto(differentiate(graph.model, self.output, wrt, seed="seed"))
+        forms = {"for_accelerator": options.get("for_accelerator", False)}
+        proto = ir.to_proto(differentiate(graph.model, self.output, wrt, seed="seed", **forms))
         onnx.checker.check_model(proto, full_check=True)
         feeds = self.feeds | {name: layout.to_tuned(self.feeds[name]) for name, layout in graph.layouts.items()}
         sizes = [size.dim_value or len(feeds["x"]) for size in proto.graph.output[0].type.tensor_type.shape.dim]
@@ -65,3 +66,18 @@ class ImageNet:
         results = runtime(proto)(feeds)
         results |= {wrt[name]: graph.layouts[name].to_stored(results[wrt[name]]) for name in wrt.keys() & graph.layouts}
         return results, operators
+
+
+def residual_net():
+    """One of each layer that ResNets and MobileNets are made of, in float32."""
+    net = ImageNet((4, 3, 20, 20), np.float32)
+    x = net.op("Relu", net.batch_norm(net.conv("x", 3, 8, (5, 5), strides=[2, 2], pads=[2] * 4), 8))
+    x = net.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    y = net.batch_norm(net.conv(x, 8, 8, group=8, pads=[1] * 4), 8)
+    y = net.op("Clip", y, net.constant(np.float32(0)), net.constant(np.float32(6)))
+    y = net.batch_norm(net.conv(y, 8, 16, strides=[2, 2], pads=[1] * 4), 16)
+    x = net.op("Relu", net.op("Add", y, net.conv(x, 8, 16, (1, 1), bias=True, strides=[2, 2])))
+    x = net.op("Flatten", net.op("AveragePool", x, kernel_shape=[3, 3]))
+    x = net.op("LayerNormalization", x, net.parameter(16, offset=1), net.parameter(16))
+    net.op("Gemm", x, net.parameter(5, 16), net.parameter(5), transB=1)
+    return net

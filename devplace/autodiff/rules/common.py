@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from devplace.errors import GraphError
-from devplace.graph import Size, Value, metadata
+from devplace.graph import Builder, Size, Value, metadata
 from devplace.graph.derivatives import Rule, Step, may_be_infinite
 from devplace.registry import Registry
+
+FOR_ACCELERATOR = "devplace.for_accelerator"
+"""The key, in a model's `meta`, of whether its gradients take the forms that suit a GPU."""
 
 
 class GradientRules(Registry[Rule]):
@@ -31,6 +34,10 @@ GRADIENT_RULES = GradientRules()
 """By operator type. One of another domain is named `domain.Type`."""
 
 rule = GRADIENT_RULES.built_in.register
+
+
+def is_for_accelerator(g: Builder) -> bool:
+    return bool(g.model.meta.get(FOR_ACCELERATOR))
 
 
 def sum_to_shape(gradient: Value, x: Value) -> Value:
@@ -88,8 +95,9 @@ def filled_like(x: Value, fill: float) -> Value:
 
 
 def masked(gradient: Value, condition: Value) -> Value:
-    """Zero where the condition fails. ONNX Runtime's Where is several times slower than this."""
-    return gradient * condition.cast(gradient.dtype)
+    """Zero where the condition fails. Where is one kernel on a GPU, but several times slower on the CPU."""
+    g = gradient.g
+    return g.where(condition, gradient, 0) if is_for_accelerator(g) else gradient * condition.cast(gradient.dtype)
 
 
 def gated(step: Step, gradient: Value, condition: Value) -> Value:

@@ -26,7 +26,7 @@ def gather(step: Step, x: Value, indices: Value, *, axis: int = 0) -> Gradients:
 def undo_gather(dy: Value, indices: Value, axis: int, size: Size) -> Value:
     """Add each entry of `dy` along `axis` into the place, of `size` places, that the vector `indices` gives it."""
     g = dy.g
-    if indices.constant is not None and isinstance(size, int) and (table := _readers(indices.constant, size)).size:
+    if indices.constant is not None and isinstance(size, int) and (table := _short_table(indices.constant, size)).size:
         if table.max() == indices.constant.size:
             dy = g.op("Pad", dy, [int(position == dy.rank + axis) for position in range(2 * dy.rank)])
         return dy.gather(table[:, 0], axis) if table.shape[1] == 1 else dy.gather(table, axis).sum([axis + 1])
@@ -41,17 +41,20 @@ def undo_rearranging(dy: Value, x: Value, rearrange: Callable[[Value], Value]) -
     return undo_gather(dy.ravel(), rearrange(x.g.range(size).reshape_like(x)).ravel(), 0, size).reshape_like(x)
 
 
-def _readers(indices: Array, size: int) -> Array:
-    """For each place, the positions in `indices` that name it, padded with their count. Empty if that is wasteful."""
+def readers(places: Array, size: int) -> Array:
+    """For each of the first `size` places, the positions in `places` that name it, padded with their count."""
+    counts = np.bincount(places, minlength=size)[:size]
+    table = np.full((size, counts.max()), places.size, np.int64)
+    table[np.arange(counts.max()) < counts[:, None]] = np.argsort(places, kind="stable")[: counts.sum()]
+    return table
+
+
+def _short_table(indices: Array, size: int) -> Array:
+    """The `readers`, or nothing if that is wasteful."""
     places = np.where(indices < 0, indices + size, indices)
     if not places.size or places.min() < 0 or places.max() >= size:
         return np.empty(0)
-    counts = np.bincount(places, minlength=size)
-    if size * counts.max() > _LONGEST_TABLE * places.size:
-        return np.empty(0)
-    table = np.full((size, counts.max()), places.size, np.int64)
-    table[np.arange(counts.max()) < counts[:, None]] = np.argsort(places, kind="stable")
-    return table
+    return np.empty(0) if size * np.bincount(places).max() > _LONGEST_TABLE * places.size else readers(places, size)
 
 
 @rule("GatherElements")

@@ -72,16 +72,21 @@ def average_pool(
     **geometry: Any,
 ) -> Gradients:
     g, windows = step.g, sliding_windows(x.shape[2:], kernel_shape, **geometry)
-    divisor = g.constant(1, x.dtype)
+    shares = _planes(step.dy / window_sizes(x, step.y, windows, count_include_pad))
+    kernel = g.constant(np.ones((1, 1, *kernel_shape), x.dtype))
+    return [spread_windows(shares, kernel, windows, x.dims[2:]).reshape_like(x)]
+
+
+def window_sizes(x: Value, y: Value, windows: Sequence[Window], count_include_pad: int) -> Value:
+    """What each sum of an average pool is divided by."""
+    g, divisor = x.g, x.g.constant(1, x.dtype)
     for axis, window in enumerate(windows, 2):
-        starts = g.range(step.y.dim(axis)) * window.stride - window.before
+        starts = g.range(y.dim(axis)) * window.stride - window.before
         taps = starts.unsqueeze(1) + np.arange(window.taps) * window.dilation
         low, high = (-window.before, x.dim(axis) + window.after) if count_include_pad else (0, x.dim(axis))
         counted = ((taps >= low) & (taps < high)).cast(x.dtype).sum([1])
         divisor = counted.with_rank(x.rank - axis) * divisor
-    shares = _planes(step.dy / g.op("Max", divisor, 1))
-    kernel = g.constant(np.ones((1, 1, *kernel_shape), x.dtype))
-    return [spread_windows(shares, kernel, windows, x.dims[2:]).reshape_like(x)]
+    return g.op("Max", divisor, 1)
 
 
 @rule("MaxPool")
