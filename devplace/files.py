@@ -144,6 +144,18 @@ def atomic_write(path: PathLike, *, durable: bool = False) -> Iterator[IO[bytes]
         yield file
 
 
+def sync_to_disk(path: Path) -> None:
+    """Wait until a file and its name would survive a power cut."""
+    with writing_to(path), path.open("r+b") as file:
+        os.fsync(file.fileno())
+    with contextlib.suppress(OSError):  # Some systems cannot open or sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
 @contextlib.contextmanager
 def writing_to(target: PathLike) -> Iterator[None]:
     """Turn the system's errors into a FileError that names `target`."""

@@ -26,6 +26,7 @@ from devplace.errors import TrainingError, UsageError
 T = TypeVar("T")
 
 _PR_SET_PDEATHSIG = 1
+_SIGKILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # On Windows, SIGTERM kills.
 # What MPICH's mpiexec adds to the ranks' standard output.
 _BANNER = re.compile(
     rb"={83}$|=   (BAD TERMINATION|PID|EXIT CODE|CLEANING UP|YOU CAN IGNORE)|YOUR APPLICATION TERMINATED"
@@ -172,10 +173,10 @@ def _exit_status(endings: list[int], of_mpiexec: int, *, interrupted: bool) -> i
 
 def _describe_deaths(deaths: dict[int, int]) -> str:
     # mpiexec kills the survivors with SIGKILL, so any other signal is the cause.
-    number = min(deaths.values(), key=lambda number: number == signal.SIGKILL)
+    number = min(deaths.values(), key=lambda number: number == _SIGKILL)
     ranks = [rank for rank in deaths if deaths[rank] == number]
     who = name_ranks(ranks) if len(ranks) == 1 else f"one of {name_ranks(ranks)}"
-    hint = " The system may have run out of memory." if number == signal.SIGKILL else ""
+    hint = " The system may have run out of memory." if number == _SIGKILL else ""
     return (
         f"{who} was killed by signal {number} ({signal.strsignal(number)}), which ends the job.{hint} "
         "Go on from the last checkpoint with `resume=True`."
@@ -214,7 +215,7 @@ def _forwarding_signals(job: subprocess.Popen[bytes]) -> Iterator[list[int]]:
 
     def forward(number: int, _: object) -> None:
         # mpiexec passes SIGTERM on in silence. The ranks treat both signals alike.
-        job.send_signal(signal.SIGKILL if received and number == signal.SIGINT else signal.SIGTERM)
+        job.send_signal(_SIGKILL if received and number == signal.SIGINT else signal.SIGTERM)
         received.append(number)
 
     numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
@@ -230,7 +231,7 @@ def _die_with_parent() -> Callable[[], object] | None:
     if sys.platform != "linux":
         return None
     prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    return lambda: prctl(_PR_SET_PDEATHSIG, _SIGKILL)
 
 
 def _environment(ranks: int, folder: Path) -> dict[str, str]:

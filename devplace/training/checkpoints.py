@@ -1,22 +1,24 @@
 """The checkpoint file: an .npz of plain arrays with a JSON header. docs/training.md describes it."""
 
+import errno
 import json
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from devplace.errors import DevplaceWarning, FileError, TrainingError
-from devplace.files import atomic_write, read_bytes
+from devplace.files import array_chunks, atomic_write, read_bytes
 from devplace.net.array_files import NpzFile
 from devplace.tensors import Array
 
 FORMAT, VERSION = "devplace checkpoint", 2
 CHECKPOINT, _HEADER = "checkpoint.npz", "header"
+PREVIOUS_CHECKPOINT = "checkpoint.previous.npz"
 CAFFE2_CHECKPOINT = "for_caffe2.minidb"
 
 Apart = Mapping[str, Mapping[str, Array]]
@@ -33,6 +35,10 @@ NOTED |= {name: f"`{name}=`" for name in "class_axis output_kind ignore_label cl
 NOTED |= {name: f"`{name}=`" for name in "lr momentum nesterov betas epsilon weight_decay clip_norm schedule".split()}
 NOTED |= {name: f"`{name}=`" for name in "warmup_steps decay_at decay_factor sync_batch_norm".split()}
 NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options", "groups", "augment")}
+
+
+class DamagedCheckpoint(FileError):
+    """Unlike one that is too new or may not be read, it gives way to an earlier one."""
 
 
 @dataclass(frozen=True)
@@ -57,14 +63,51 @@ class Checkpoint:
         """Whether its run began under the first release's rules for which weights train."""
         return bool(self.run.get("weight_rules", 1) == 1)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for own in (self.arrays, *self.apart.values()) for array in own.values())
+
     def write(self, path: Path) -> None:
+        with atomic_write(path, durable=True) as file:
+            self.write_to(file)
+
+    def write_to(self, file: IO[bytes], chunks: Callable[[Array], Iterator[Array]] = array_chunks) -> None:
         apart = {(kind, name): array for kind, own in self.apart.items() for name, array in own.items()}
         header = {"format": FORMAT, "version": 1, "step": self.step, "seconds": self.seconds}
         header |= {"version": VERSION, "apart": list(apart)} if apart else {}
         arrays = {**self.arrays, **{f"apart/{number}": array for number, array in enumerate(apart.values())}}
         text = json.dumps({**header, "run": self.run, "shapes": self.shapes, "notes": self.notes})
-        with atomic_write(path, durable=True) as file:
-            np.savez(file, allow_pickle=False, **{_HEADER: np.frombuffer(text.encode(), np.uint8)}, **arrays)
+        # The state has checked the other weights. A pass over the tables would have held up the step.
+        tables = {id(table) for table in self.apart.get("parameters", {}).values()}
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in {_HEADER: np.frombuffer(text.encode(), np.uint8), **arrays}.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    fields = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
+                    np.lib.format.write_array_header_1_0(member, fields)
+                    for chunk in chunks(array):
+                        if id(array) in tables:
+                            require_finite(chunk, self.step)
+                        member.write(chunk.view(np.uint8).data)
+
+    @classmethod
+    def read_last(cls, folder: Path) -> "Checkpoint | None":
+        """A run's checkpoint or, with a warning, the one before it."""
+        last, previous = folder / CHECKPOINT, folder / PREVIOUS_CHECKPOINT
+        if not previous.exists():
+            return cls.read(last) if last.exists() else None
+        fault = "missing"
+        if last.exists():
+            try:
+                return cls.read(last)
+            except DamagedCheckpoint:
+                fault = "damaged"
+        try:
+            checkpoint = cls.read(previous)
+        except DamagedCheckpoint as error:
+            raise FileError(f"{last} is {fault}, and {error}") from error
+        message = f"{last} is {fault}. Going on from the one before it, at step {checkpoint.step}."
+        warnings.warn(message, DevplaceWarning, stacklevel=2)
+        return checkpoint
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -95,7 +138,9 @@ class Checkpoint:
             )
             checkpoint._check()
         except OSError as error:
-            raise FileError(f"cannot read {path}: {error.strerror or error}. Check its permissions.") from error
+            if error.errno != errno.EINVAL:  # A damaged offset leads to a seek before the start.
+                raise FileError(f"cannot read {path}: {error.strerror or error}. Check its permissions.") from error
+            raise _damaged(path, error) from error
         except (
             zipfile.BadZipFile,
             EOFError,
@@ -105,10 +150,7 @@ class Checkpoint:
             AttributeError,
             RuntimeError,
         ) as error:
-            raise FileError(
-                f"{path} is truncated, damaged or not a checkpoint ({error}). "
-                "Restore a copy of it, or start again with `overwrite=True`."
-            ) from error
+            raise _damaged(path, error) from error
         return checkpoint
 
     def require_run(self, run: Mapping[str, Any], shapes: Mapping[str, Mapping[str, list[int]]], apart: Apart) -> None:
@@ -146,6 +188,21 @@ class Checkpoint:
                 raise ValueError(f"its {name} do not have the size that its header gives")
         if self.step < 0 or self.arrays["counts"][0] != self.step:
             raise ValueError("its step is not the one that its header gives")
+
+
+def require_finite(weights: Array, step: int) -> None:
+    if not all(np.isfinite(chunk).all() for chunk in array_chunks(weights)):
+        raise TrainingError(
+            f"the weights are not finite after step {step}, so training stops; the last checkpoint, if any, is kept. "
+            "Lower the learning rate, or clip the gradient."
+        )
+
+
+def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:
+    return DamagedCheckpoint(
+        f"{path} is truncated, damaged or not a checkpoint ({error}). "
+        "Restore a copy of it, or start again with `overwrite=True`."
+    )
 
 
 def _read(archive: zipfile.ZipFile, member: zipfile.ZipInfo, mapped: NpzFile) -> Array:

@@ -17,9 +17,10 @@ from devplace.errors import RunError, TrainingError, UsageError
 from devplace.training import plan
 from devplace.training.augmenting import choose_augmentation
 from devplace.training.callbacks.best import EarlyStopping, KeepBest, Monitor
-from devplace.training.callbacks.evaluation import Validation
+from devplace.training.callbacks.evaluation import OwedEvaluation, Validation
+from devplace.training.callbacks.folder import RunFolder, check_folder, checkpoint_version
 from devplace.training.callbacks.metrics import Journal
-from devplace.training.callbacks.saving import RunFolder, Saving, check_folder, checkpoint_version
+from devplace.training.callbacks.saving import Saving
 from devplace.training.callbacks.tensorboard import TensorBoard
 from devplace.training.checkpoints import CHECKPOINT, Checkpoint
 from devplace.training.feeds import ArrayFeed, Feed, IterableFeed, Reading, SampleFeed, open_feed
@@ -106,14 +107,14 @@ def fit(
     settings, leads = job.settings, communicator.rank == 0
     version = checkpoint_version(path)
     with tracing.span("read the model and the data"):
-        checkpoint = Checkpoint.read(path / CHECKPOINT) if leads and resume and (path / CHECKPOINT).exists() else None
+        checkpoint = Checkpoint.read_last(path) if leads and resume else None
         step = TrainStep.of(
             job, as_released=communicator.allgather(bool(checkpoint and checkpoint.is_of_first_release))[0]
         )
         if leads:
             check_folder(path, step.source.files, resume=resume, overwrite=overwrite)
         course = make_course(step.source)
-    step.state.waiting = checkpoint
+    step.state.waiting, resumed = checkpoint, checkpoint.path if checkpoint else None
     del checkpoint
     size = course.usual_size(communicator.rank, communicator.size)
     step.start(course.task, size, course.steps, course.record(), course.is_counted)
@@ -128,7 +129,7 @@ def fit(
         if folder is not None:
             # Another run may have come and gone while this one was starting.
             check_folder(path, step.source.files, resume=resume, overwrite=overwrite)
-            folder.begin(run.step, version)
+            folder.begin(run.step, resumed, version)
         loader = course.feed.loader(step.ranks, job.settings.accumulate, course.generator if settings.shuffle else None)
         # A second signal must not cut the saving short.
         with StopSignals() as signals:
@@ -138,7 +139,7 @@ def fit(
                 seconds, failure = _loop(run, course, loader, listed, signals)
             except RunError:  # A batch that the graph cannot take has changed no weight.
                 if folder and communicator.size == 1 and run.samples and (last := step.state.checkpoint()):
-                    folder.save(last)
+                    folder.save(last, None)
                 raise
             waits = waiting.ledger.settle(communicator) if communicator.size > 1 else ()
             communicator.barrier()  # No rank may end the job while the first is still writing.
@@ -234,7 +235,7 @@ def _all(
     saving = Saving(folder, settings.checkpoint_every, settings.checkpoint_seconds)
 
     def save(run: Run) -> None:
-        if journal is not None:
+        if journal is not None and run.step > run.resumed_from:
             journal.record(run)
         saving.save(run, wait=True)
 
@@ -243,9 +244,9 @@ def _all(
         known = course.validation.steps_per_epoch(1) if course.validation.count else None
         batches = partial(one_epoch, course.validation.loader(step.ranks, 1, None), known)
     validation = Validation(batches, settings.eval_every, save)
-    best = KeepBest(monitor) if settings.keep_best else None
+    best = KeepBest(monitor, save) if settings.keep_best else None
     patience = EarlyStopping(monitor, settings.patience) if settings.patience else None
     board = TensorBoard() if settings.tensorboard else None
-    listed = (validation, best, patience, *given, _Stopping(), journal, board, saving)
+    listed = (validation, best, patience, *given, OwedEvaluation(validation), _Stopping(), journal, board, saving)
     validation.listeners = callbacks = [each for each in listed if each and (each.every_rank or folder)]
     return callbacks

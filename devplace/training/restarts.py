@@ -29,7 +29,7 @@ def with_restarts(attempt: Callable[[bool], T], folder: Path, max_restarts: int,
     """Call `attempt` until no rank is lost. Its argument says to resume, whatever the user asked for at first."""
     if not max_restarts:
         return attempt(False)
-    from devplace.training.callbacks.saving import FILES, checkpoint_version
+    from devplace.training.callbacks.folder import FILES, checkpoint_version
 
     earlier = checkpoint_version(folder)
     was_free = not overwrite and not any((folder / name).exists() for name in FILES)

@@ -15,7 +15,7 @@ import pytest
 from devplace import DevplaceWarning, Trainer
 from devplace.errors import FileError, TrainingError, UsageError
 from devplace.training import Interrupted
-from devplace.training.callbacks import saving
+from devplace.training.callbacks import folder
 from devplace.training.callbacks.metrics import MetricsLog
 from devplace.training.checkpoints import Checkpoint
 from tests.support.command_line import devplace_command
@@ -62,7 +62,7 @@ def test_resuming_drops_what_came_after_the_checkpoint(tmp_path):
     trainer().fit(tmp_path / "broken", resume=True)
     assert_same_run(tmp_path / "broken", tmp_path / "unbroken", 0)
     assert [line["step"] for line in metrics_in(tmp_path / "broken")] == list(range(1, 10))
-    assert contents(tmp_path / "broken").keys() == contents(tmp_path / "unbroken").keys()
+    assert contents(tmp_path / "broken").keys() == {*contents(tmp_path / "unbroken"), "checkpoint.previous.npz"}
 
 
 def test_a_job_can_always_ask_to_resume(tmp_path):
@@ -181,10 +181,10 @@ def test_a_full_disk_keeps_the_earlier_checkpoint(background_from, tmp_path, mon
     def full(*_, **__):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(saving, "_BACKGROUND_FROM_BYTES", background_from)
+    monkeypatch.setattr(folder, "_BACKGROUND_FROM_BYTES", background_from)
     trainer(3, checkpoint_every=1).fit(tmp_path)
     before = contents(tmp_path)
-    monkeypatch.setattr(np, "savez", full)
+    monkeypatch.setattr(np.lib.format, "write_array_header_1_0", full)
     with pytest.raises(FileError, match="No space left"):
         trainer().fit(tmp_path, resume=True)
     assert contents(tmp_path).keys() == before.keys()

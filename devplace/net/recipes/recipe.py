@@ -8,6 +8,7 @@ import numpy as np
 
 from devplace.errors import TrainingError
 from devplace.net.ops import Op
+from devplace.net.recipes.rules import RULES
 from devplace.tensors import Array
 
 
@@ -68,6 +69,21 @@ class Recipe:
         return [
             name for name in dict.fromkeys([*self.gradients, *(x.table for x in self.lookups)]) if name in self.results
         ]
+
+    def changed_by_rows(self) -> dict[str, str]:
+        """The blobs that change only in the rows that a step has looked up in a table, each with that table."""
+        holders = {self.stored[blob]: blob for blob in self.results if blob in self.stored}
+        tables: dict[str, set[str | None]] = {}
+        for op, _, inputs, outputs, changes, copies in self.instructions:
+            rule = RULES.get(op.type)
+            place = rule.place("w") if rule and rule.place("ids") is not None else None
+            table = None if place is None else holders.get(inputs[place])
+            for changed, output in zip(changes, outputs, strict=False):
+                if changed not in copies and (blob := holders.get(inputs[changed])):
+                    holders[output] = blob
+                    tables.setdefault(blob, set()).add(table)
+        in_place = (blob for blob in tables if len(tables[blob]) == 1 and holders.get(self.results[blob]) == blob)
+        return {blob: table for blob in in_place if (table := tables[blob].pop())}
 
     def needed_for(self, value: int) -> list[Instruction]:
         wanted, found = {value}, []

@@ -1,7 +1,7 @@
 """Following one score: keeping the best model, and stopping when it no longer improves."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from devplace.errors import UsageError, suggestion
@@ -33,15 +33,22 @@ class Monitor(NamedTuple):
 
 
 class KeepBest(Callback):
+    """The run's own checkpoint comes first, so that no resumed run finds a best model that it knows nothing of."""
+
     every_rank = True
 
-    def __init__(self, monitor: Monitor) -> None:
-        self._monitor = monitor
+    def __init__(self, monitor: Monitor, save: Callable[[Run], None]) -> None:
+        self._monitor, self._save = monitor, save
+
+    def on_start(self, run: Run) -> None:
+        if self._monitor.best(run)[0] == run.step:  # It may have been killed while it wrote these.
+            run.train_step.save_model(run.folder / BEST)
+            run.train_step.save(run.folder / BEST)
 
     def on_evaluation(self, run: Run) -> None:
         if self._monitor.best(run)[0] == run.step:
-            run.train_step.save_model(run.folder / BEST)
-            run.train_step.save(run.folder / BEST)
+            self._save(run)
+            self.on_start(run)
 
 
 class EarlyStopping(Callback):
