@@ -1,7 +1,6 @@
 """`Dataset`: named columns of equal length, from which batches are taken by index."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol
 
 import numpy as np
@@ -11,12 +10,13 @@ from devplace.data.augmentation import Draw
 from devplace.data.conforming import check_convertible, conform, fitted_shape
 from devplace.data.images import ImageOptions
 from devplace.data.ragged import RAGGED, Ragged, is_ragged
+from devplace.data.workers import DecodingPool
 from devplace.errors import DataError, suggestion
 from devplace.tensors import Array, DType, TensorSpec
 
 _BATCH = "N"
 _CONVERT_AHEAD_BYTES = 64 << 20
-_IMAGES_AT_A_TIME = 4
+_IMAGES_AT_A_TIME, _PIECES_FOR_A_WORKER = 4, 8
 
 
 class SampleReader(Protocol):
@@ -224,17 +224,17 @@ def reader_of(dataset: Dataset) -> SampleReader:
     return dataset._source
 
 
-def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], workers: int) -> dict[str, Array]:
-    """A batch that several threads decode. With `draws`, one for each sample, its images are augmented."""
+def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], pool: DecodingPool) -> dict[str, Array]:
+    """A batch that a pool decodes. With `draws`, one for each sample, its images are augmented."""
+
+    size = max(1, min(_IMAGES_AT_A_TIME, len(rows) // (_PIECES_FOR_A_WORKER * pool.workers)))
 
     def read(rows: Array, out: dict[str, Array]) -> None:
         def read_piece(start: int) -> None:
-            piece = slice(start, start + _IMAGES_AT_A_TIME)
+            piece = slice(start, start + size)
             dataset._source.read(rows[piece], {name: buffer[piece] for name, buffer in out.items()}, draws[piece])
 
-        starts = range(0, len(rows), _IMAGES_AT_A_TIME)
-        with ThreadPoolExecutor(workers, "decode") as pool:
-            list((pool.map if workers > 1 else map)(read_piece, starts))
+        pool.run(read_piece, range(0, len(rows), size), len(rows))
 
     return dataset._take(rows, None, read)
 

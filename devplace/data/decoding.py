@@ -21,7 +21,7 @@ class ImageDecoder:
     """Decodes the images of one dataset, and gives each kind of warning once."""
 
     def __init__(self, background: int | None = None) -> None:
-        self._background = background
+        self.background = background
         self._warned: set[str] = set()
 
     def decode(self, content: bytes, what: str) -> "Image":
@@ -80,9 +80,9 @@ class ImageDecoder:
 
         if image.getchannel("A").getextrema()[0] == _WHITE:
             return image.convert("RGB")
-        if self._background is None:
+        if self.background is None:
             self._warn(what, "has transparent pixels, which are laid over white. Choose the gray with `background=`.")
-        ground = Image.new("RGB", image.size, (_WHITE if self._background is None else self._background,) * 3)
+        ground = Image.new("RGB", image.size, (_WHITE if self.background is None else self.background,) * 3)
         ground.paste(image, mask=image)
         return ground
 

@@ -13,6 +13,7 @@ from devplace import near_misses
 from devplace.data.augmentation import Draw
 from devplace.data.decoding import SUFFIXES, ImageDecoder
 from devplace.data.images import ImageOptions, ImageTransform
+from devplace.data.workers import written_by_process
 from devplace.errors import DataError, DevplaceWarning, FileError
 from devplace.files import read_bytes
 from devplace.tensors import Array, TensorSpec
@@ -131,11 +132,16 @@ class ImageSource:
             out["label"][...] = self._labels[indices]
         if "data" in out:
             for index, sample, draw in zip_longest(indices.tolist(), out["data"], draws):
-                self._transform.write(open_image(self._files[index], self._decoder), sample, draw)
+                content = read_bytes(path := self._files[index])[:]
+                if not written_by_process(content, self._decoder.background, self._transform, sample, draw):
+                    self._transform.write(_decoded(content, path, self._decoder), sample, draw)
 
 
 def open_image(path: Path, decoder: ImageDecoder) -> "Image":
-    content = read_bytes(path)[:]
+    return _decoded(read_bytes(path)[:], path, decoder)
+
+
+def _decoded(content: bytes, path: Path, decoder: ImageDecoder) -> "Image":
     try:
         return decoder.decode(content, str(path))
     except ValueError as error:

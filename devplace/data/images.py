@@ -160,7 +160,7 @@ class ImageTransform:
         self.spec = TensorSpec(np.dtype(np.float32), self.sample_shape)
 
     def write(self, image: "Image", out: Array, draw: Draw | None = None) -> None:
-        """Put one image into a sample's place."""
+        """Put one image into a sample's place. A place for bytes gets them without the mean and the scale."""
         self.normalize(self._cut(image, draw), out, draw)
 
     def normalize(self, image: "Image", out: Array, draw: Draw | None = None) -> None:
@@ -170,7 +170,11 @@ class ImageTransform:
         planes = pixels.reshape(image.height, image.width, -1).transpose(2, 0, 1)
         planes = draw.changed(planes) if draw else planes
         target = (out.transpose(2, 0, 1) if self._channels_last else out)[:, : image.height, : image.width]
-        np.subtract(planes[::-1] if self._order == "bgr" else planes, self._mean, out=target)
+        planes = planes[::-1] if self._order == "bgr" else planes
+        if out.dtype == np.uint8:
+            np.copyto(target, planes, "no")
+            return
+        np.subtract(planes, self._mean, out=target)
         target *= self._scale
 
     def _cut(self, image: "Image", draw: Draw | None) -> "Image":

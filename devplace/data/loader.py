@@ -75,10 +75,10 @@ def one_epoch(loader: Loader, steps: int | None = None) -> Iterator[Batch]:
 
 
 class SampledLoader:
-    """Reads `chunk_steps` steps at a time, ahead of the loop."""
+    """Reads `chunk_steps` steps at a time, ahead of the loop, and calls `rest` whenever the reading ends."""
 
-    def __init__(self, read: Read, sampler: Sampler, chunk_steps: int) -> None:
-        self._read_batches, self._sampler, self._chunk_steps = read, sampler, chunk_steps
+    def __init__(self, read: Read, sampler: Sampler, chunk_steps: int, rest: Callable[[], None] = lambda: None) -> None:
+        self._read_batches, self._sampler, self._chunk_steps, self._rest = read, sampler, chunk_steps, rest
 
     def portions(self, start: Position, most: int | None) -> Generator[Portion, None, None]:
         first = start.epoch * self._sampler.steps_per_epoch + start.place
@@ -86,7 +86,8 @@ class SampledLoader:
         chunks = (steps[at : at + self._chunk_steps] for at in range(1, len(steps), self._chunk_steps))
         if not steps:
             return
-        with Stream(CPU, name="data") as stream:
+        with contextlib.ExitStack() as reading, Stream(CPU, name="data") as stream:
+            reading.callback(self._rest)
             chunk = self._read(steps[:1])
             coming = deque(stream.submit(self._read, each) for each in islice(chunks, 1))
             try:

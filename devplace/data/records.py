@@ -10,6 +10,7 @@ from devplace.data.augmentation import Draw
 from devplace.data.databases import Database
 from devplace.data.decoding import ImageDecoder
 from devplace.data.images import ImageOptions, ImageTransform, image_of_pixels
+from devplace.data.workers import written_by_process
 from devplace.errors import DataError
 from devplace.net.schema import BlobProto, CaffeDatum, Message, TensorProto, TensorProtos
 from devplace.net.tensor_protos import tensor_array
@@ -59,9 +60,7 @@ class RecordSource:
                 tensors = self._tensors(index)
                 for position, name, buffer in columns:
                     if position == 0 and self._transform:
-                        self._transform.write(
-                            self._image(tensors[0], index), buffer[row], draws[row] if draws else None
-                        )
+                        self._write(self._transform, tensors[0], index, buffer[row], draws[row] if draws else None)
                         continue
                     sample = tensor_array(tensors[position])
                     dtype, shape = self.specs[name]
@@ -92,6 +91,11 @@ class RecordSource:
         if len(tensors) != len(self.specs):
             raise ValueError(f"it has {len(tensors)} tensors, but the first record has {len(self.specs)}")
         return tensors
+
+    def _write(self, transform: ImageTransform, tensor: Message, index: int, out: Array, draw: Draw | None) -> None:
+        encoded = tensor.string_data if tensor.data_type == TensorProto.STRING else []
+        if not (len(encoded) == 1 and written_by_process(encoded[0], self._decoder.background, transform, out, draw)):
+            transform.write(self._image(tensor, index), out, draw)
 
     def _image(self, tensor: Message, index: int) -> "Image":
         if tensor.data_type != TensorProto.STRING:

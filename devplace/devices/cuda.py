@@ -37,7 +37,7 @@ class CudaGpu:
 
     def pinned(self, count: int) -> Array:
         """Float32 values in page-locked host memory. Give their address to `cudaFreeHost` in the end."""
-        return np.frombuffer((ctypes.c_float * count).from_address(self._make("cudaMallocHost", 4 * count)), np.float32)
+        return np.ctypeslib.as_array((ctypes.c_float * count).from_address(self._make("cudaMallocHost", 4 * count)))
 
     def new_stream(self) -> int:
         return self._make("cudaStreamCreateWithFlags", _NON_BLOCKING)

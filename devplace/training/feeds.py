@@ -19,6 +19,7 @@ from devplace.data.layouts import GIVEN, Layouts, SampleLayout
 from devplace.data.loader import Arrays, IterableLoader, Loader, Ranks, SampledLoader
 from devplace.data.sampler import Sampler, share_of
 from devplace.data.samples import Samples, fingerprint
+from devplace.data.workers import DecodingPool
 from devplace.devices import Generator
 from devplace.distributed import Communicator
 from devplace.errors import DataError, DevplaceWarning, UsageError
@@ -31,6 +32,7 @@ from devplace.training.task import PROBED_SAMPLES, Task
 # Small steps are read many at a time, since a call to the dataset or to a thread costs as much as one of them.
 _CHUNK_BYTES, _MOST_STEPS = 1 << 20, 256
 _RAGGED_BYTES = 256
+_IMAGES_FOR_A_WORKER = 8
 
 
 class Reading(NamedTuple):
@@ -232,13 +234,17 @@ class _Indexed:
         def read(batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
             return self._read(batches if self.rows is None else [self.rows[indices] for indices in batches], places)
 
-        return SampledLoader(read, sampler, self._chunk_steps(sum(x.stop - x.start for x in sampler.shares(0))))
+        chunk_steps = self._chunk_steps(sum(x.stop - x.start for x in sampler.shares(0)))
+        return SampledLoader(read, sampler, chunk_steps, self._rest)
 
     def _sampler(self, rank: int, ranks: int, accumulate: int, order: Generator | None = None) -> Sampler:
         return Sampler(self.count or 0, self._batch_size, accumulate, rank, ranks, order)
 
     def _chunk_steps(self, samples: int) -> int:
         return 1
+
+    def _rest(self) -> None:
+        """Free what only reading needs."""
 
     def _read(self, batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
         raise NotImplementedError
@@ -249,12 +255,20 @@ class ArrayFeed(_Indexed):
 
     def __init__(self, samples: Samples, settings: Settings, workers: int) -> None:
         super().__init__(settings)
-        self.samples, self._workers = samples, workers
+        self.samples, self._pool = samples, DecodingPool(workers)
         self._augmentation, self._seed = Augmentation(), 0
+        self._in_bytes: Dataset | None = None
+
+    def split(self, part: float, generator: Generator) -> Self:
+        other = super().split(part, generator)
+        other._pool = DecodingPool(self._pool.workers)
+        return other
 
     def augment(self, augmentation: Augmentation, generator: Generator) -> None:
-        """A feed that was split off before stays as it is."""
+        """Make this the feed that is trained on. One that was split off before stays as it is."""
         self._augmentation, self._seed = augmentation, generator.derive("augmentation").initial_seed
+        # Changed colours are no longer whole numbers, nor within a byte's range.
+        self._in_bytes = None if augmentation.changes_colors else self._task.offer_bytes()
 
     def bind(self, task: Task, *, is_validation: bool = False) -> None:
         dataset = self.samples.fit(task.columns) if is_validation else task.dataset
@@ -274,16 +288,22 @@ class ArrayFeed(_Indexed):
     def _chunk_steps(self, samples: int) -> int:
         specs = self._dataset.specs
         each = sum(TensorSpec(dtype, (shape or ())[1:]).nbytes or _RAGGED_BYTES for dtype, shape in specs.values())
-        return min(math.ceil(_CHUNK_BYTES / max(samples * each, 1)), _MOST_STEPS)
+        # Workers idle at the end of a chunk, so each should have several images in it.
+        least = _IMAGES_FOR_A_WORKER * self._pool.workers if self._dataset.images else 0
+        return min(math.ceil(max(_CHUNK_BYTES / max(each, 1), least) / max(samples, 1)), _MOST_STEPS)
+
+    def _rest(self) -> None:
+        self._pool.close()
 
     def _read(self, batches: Sequence[Array], places: Sequence[int]) -> Sequence[Arrays]:
         ends, rows = np.cumsum([0, *map(len, batches)]).tolist(), np.concatenate(batches)
-        if self._dataset.images is None:
-            columns = self._dataset.take(rows) if len(rows) else {}
+        dataset = self._in_bytes if self._in_bytes is not None and self._task.byte_inputs else self._dataset
+        if dataset.images is None:
+            columns = dataset.take(rows) if len(rows) else {}
         else:
             every = (first + at for first, batch in zip(places, batches, strict=True) for at in range(len(batch)))
             draws = [self._augmentation.draw(self._seed, place) for place in every] if self._augmentation else []
-            columns = take_images(self._dataset, rows, draws, self._workers)
+            columns = take_images(dataset, rows, draws, self._pool)
         self._task.layouts.require_lengths(columns, self._dataset.name, rows)
         return [{name: x[start:end] for name, x in columns.items()} for start, end in pairwise(ends)]
 

@@ -16,6 +16,7 @@ from devplace.data import Dataset
 from devplace.data.conforming import conform
 from devplace.data.dataset import column_for
 from devplace.data.layouts import BY_SHAPE
+from devplace.data.pixels import Normalization, as_bytes
 from devplace.data.ragged import RAGGED, Ragged
 from devplace.data.samples import Samples
 from devplace.devices import CPU, Device
@@ -34,12 +35,15 @@ from devplace.training.objective.numpy_functions import graph_type
 from devplace.training.objective.terms import OWN, choose_terms, find_target, predictions
 from devplace.training.passes.batch import BATCH
 from devplace.training.passes.dropout import find_dropouts
+from devplace.training.passes.pixels import take_bytes
 from devplace.training.passes.shapes import mark_batch, with_shapes
 from devplace.training.passes.statistics import lone_value_norms
 from devplace.training.probe import Probe
 from devplace.training.settings import Settings
 
 PROBED_SAMPLES = 3
+BYTE_DEVICES = ("cuda",)
+"""WebGPU's provider would convert bytes on the CPU."""
 
 _LABELS_AT_A_TIME = 1 << 22
 _ANY_FLOATS = TensorSpec(np.dtype(np.float32), None)
@@ -53,6 +57,9 @@ class Task:
     ) -> None:
         self.source, self.sizes_vary, self.for_metrics = source, samples.varies, for_metrics
         self.layouts = layouts = samples.layouts
+        self.byte_inputs: Mapping[str, Normalization] = {}
+        """The inputs that the training graphs take as bytes. Known once the first of them is built."""
+        self._offered_bytes: Mapping[str, Normalization] = {}
         terms = choose_terms(source, settings)
         labelled = [each for term in terms if term.kind == OWN and (each := source.labelled(term.outputs[0]))]
         named = [*(name for term in terms for name in term.outputs), *(each.scores for each in labelled)]
@@ -109,6 +116,20 @@ class Task:
         for name, layout in self._turned:
             fed[name] = layout.fed(fed[name])
         return fed
+
+    def offer_bytes(self) -> Dataset:
+        """The dataset with its pixels as bytes, which a loader promises to train on if there are `byte_inputs`."""
+        checked = {check.input for check in self.objective.checks}
+        plain = [name for name, column in self.feeds.items() if name == column and self.layouts[name].is_plain]
+        graph_outputs = {value.name for value in self.model.graph.outputs}
+        names = [name for name in plain if name not in checked | graph_outputs]
+        dataset, self._offered_bytes = as_bytes(self.dataset, names)
+        return dataset
+
+    def read_bytes(self, g: Builder, device: Device) -> Builder:
+        """Make a training graph take the pixels that are offered as bytes, where they have a bus to cross."""
+        self.byte_inputs = self._offered_bytes if device.kind in BYTE_DEVICES else {}
+        return take_bytes(g, self.byte_inputs)
 
     def fed_shapes(self, size: int) -> tuple[tuple[Dim, ...], ...]:
         """Of the graph's inputs, for so many samples like the first."""
@@ -198,7 +219,7 @@ class Task:
 
     def count(self, fed: Mapping[str, Array]) -> Array:
         """How many things each of the loss's means is over, without running the model."""
-        return self._counter(fed)[COUNTS]
+        return self._counter({**fed, **{name: floats(fed[name]) for name, floats in self.byte_inputs.items()}})[COUNTS]
 
     def verify(self, folder: Path, weights: Mapping[str, Array]) -> None:
         """Raise unless the model that was saved there computes what the forward graph does with these weights."""

@@ -45,7 +45,7 @@ def candidates(choice: str | None = None) -> list[type[Transport]]:
 
 def plan_transport(choice: str | None = None) -> str:
     """What a job would try first, and why not a better one. It follows the word "through", and needs no other rank."""
-    passed_over = []
+    passed_over: list[str] = []
     for kind in candidates(choice):
         if not (obstacle := kind.obstacle()):
             return kind.summary + (f", because {' and '.join(passed_over)}" if passed_over else "")
