@@ -67,6 +67,9 @@ def command(
         list[str] | None,
         _found("--role", metavar="ROLE=OUTPUT", help="What a detector's output holds, such as boxes=dets. Repeatable."),
     ] = None,
+    precision: Annotated[
+        str, _speed("--precision", metavar="TYPE", help="Of products and convolutions: float32, tf32 or float16.")
+    ] = "float32",
 ) -> None:
     """Run a net or an ONNX model on a dataset or a photo, and report where its operators ran.
 
@@ -104,6 +107,7 @@ def command(
         rules=rules or (),
         fallback=fallback or (),
         threads=threads,
+        precision=precision,
         disk_cache=not no_cache,
     )
     if prediction is not None:

@@ -52,6 +52,7 @@ class Executor:
         max_batch: `submit` joins calls until they have so many rows.
         max_delay: Or until the first has waited so many seconds.
         max_pending: `submit` blocks while so many calls are waiting.
+        precision: Of matrix products and convolutions: `float32`, `tf32` on NVIDIA's GPUs, or `float16`.
 
     Raises:
         FileError: The model cannot be read.
@@ -79,6 +80,7 @@ class Executor:
         max_batch: int = batching.MAX_BATCH,
         max_delay: float = batching.MAX_DELAY,
         max_pending: int = batching.MAX_PENDING,
+        precision: str = "float32",
     ) -> None:
         self.device = providers.require(chosen_device(device) or CPU)
         self._batcher = batching.Batcher(_answer, max_batch=max_batch, max_delay=max_delay, max_pending=max_pending)
@@ -91,7 +93,7 @@ class Executor:
         rule_files = tuple(map(str, as_paths("rules", rules)))
         conversion = Conversion(as_input_specs(inputs), as_names("outputs", outputs), int8, rule_files)
         self._variants: Variants | None = Variants(
-            self._loader, conversion, SessionSettings(self.device, threads, spin)
+            self._loader, conversion, SessionSettings(self.device, threads, spin, precision=precision)
         )
         self._on_streams: set[concurrent.futures.Future[Results]] = set()
         after_fork(self, lambda executor: executor._on_streams.clear())

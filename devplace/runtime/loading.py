@@ -44,7 +44,7 @@ class ModelLoader:
         backend = backend_of(settings.device)
         placement = (settings.device, self._fallback, backend.provider, backend.provider_options)
         rules = [keys.file_digest(Path(path), None) for path in conversion.rules]
-        options = (conversion.inputs, conversion.outputs, conversion.int8, rules)
+        options = (conversion.inputs, conversion.outputs, conversion.int8, rules, settings.precision)
         disk_key = keys.digest(self._digest, options, placement, keys.environment())
         # A session's threads do not survive a fork, and it profiles only for the trace that it was opened in.
         trace = tracing.active()
@@ -98,11 +98,13 @@ class ModelLoader:
 
     def _build(self, key: str, conversion: Conversion, settings: SessionSettings) -> LoadedModel:
         from devplace.graph.files import save_onnx
+        from devplace.graph.float16 import with_float16_products
         from devplace.runtime.ort.preparation import prepare, serialized
 
         with tracing.span("convert"):
             converted, messages = self._convert(conversion)
-            model, plan = prepare(converted.model, settings.device, self._fallback)
+            model = with_float16_products(converted.model) if settings.precision == "float16" else converted.model
+            model, plan = prepare(model, settings.device, self._fallback)
             facts = _facts(converted, plan, messages)
         is_storable = converted.storable and settings.device.kind in _BUILT_IN_BACKENDS
         disk = self._disk if is_storable else None

@@ -136,7 +136,7 @@ def predict(
         ranks: Start so many processes on this host. The other arguments must then be picklable.
         profile: A file for the timeline of all ranks.
         progress: Is called as `progress(samples, total=count)`, and wraps that range as `tqdm` does.
-        **options: The further options of `Executor`, such as `outputs` and `threads`.
+        **options: The further options of `Executor`, such as `outputs`, `threads` and `precision`.
 
     Returns:
         The results and a report. Under a launcher, ranks other than 0 get None.
