@@ -220,7 +220,7 @@ def _check_profile(profile: Path, out: Path | None, net: Path, init: Path | None
     """The timeline is written last, and must replace neither an input nor a result."""
     from devplace.files import find_onnx_file
     from devplace.net.loading import model_files
-    from devplace.training.callbacks.saving import FILES
+    from devplace.training.callbacks.folder import FILES
 
     refuse_overwriting([profile], [*model_files(find_onnx_file(net) or net, init), *others])
     taken = [out, *(out / name for name in FILES)] if out else []

@@ -139,7 +139,7 @@ def fit(
                 seconds, failure = _loop(run, course, loader, listed, signals)
             except RunError:  # A batch that the graph cannot take has changed no weight.
                 if folder and communicator.size == 1 and run.samples and (last := step.state.checkpoint()):
-                    folder.save(last, None)
+                    folder.save(last, step.state.updater.tables)
                 raise
             waits = waiting.ledger.settle(communicator) if communicator.size > 1 else ()
             communicator.barrier()  # No rank may end the job while the first is still writing.

@@ -13,10 +13,8 @@ import numpy as np
 
 from devplace.devices import Device
 from devplace.distributed import Communicator, Part, ReplicaStrategy, UpdateRule
-from devplace.errors import TrainingError
-from devplace.files import array_chunks
 from devplace.tensors import Array
-from devplace.training.checkpoints import Apart, Checkpoint
+from devplace.training.checkpoints import Apart, Checkpoint, require_finite
 from devplace.training.job import Job
 from devplace.training.optim.groups import Updater
 from devplace.training.optim.resident import ResidentParameters
@@ -149,12 +147,8 @@ class TrainState:
             arrays["replicas/statistics"] = rows
         if self._communicator.rank:
             return None
-        weights = (*(arrays[name] for name in self.packings), *self.updater.apart.get("parameters", {}).values())
-        if not all(np.isfinite(chunk).all() for array in weights for chunk in array_chunks(array)):
-            raise TrainingError(
-                f"the weights are not finite after step {self.step}, so training stops; the last checkpoint, if any, "
-                "is kept. Lower the learning rate, or clip the gradient."
-            )
+        for name in self.packings:  # Tables are checked as they are written.
+            require_finite(arrays[name], self.step)
         arrays = _repacked(
             arrays, self.packings, {kind: Packing(each.shapes) for kind, each in self.packings.items()}, {}
         )

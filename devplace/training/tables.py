@@ -4,7 +4,7 @@ Each rank has a whole table, and makes the same update from the lists of all ran
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,6 +47,10 @@ class Tables:
         self, graph: ir.Graph, arrays: Mapping[str, Array], keys: Sequence[Key], communicator: Communicator
     ) -> None:
         self.arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
+        self.by_rows: dict[str, list[Array]] = {}
+        """From the updater: for each table, the arrays that a step changes only in the rows that it has looked up."""
+        self.before_update: Callable[[str, Array], None] | None = None
+        """Is told of a table and those rows, while a checkpoint is being written."""
         self._communicator, self._pieces = communicator, {key: list[Slices]() for key in keys}
         self._batch_axes = dict.fromkeys(keys, 0)
         self._constant: set[Key] = set()
@@ -94,6 +98,8 @@ class Tables:
             )
             gradients[key] = Slices(ids.reshape(-1), values.reshape(ids.size, *table.shape[1:]))
             pieces.clear()
+            if tell := self.before_update:
+                tell(key[0], gradients[key].ids)
         return gradients
 
     @staticmethod

@@ -5,7 +5,6 @@ import time
 import numpy as np
 
 from devplace import tracing
-from devplace.training.callbacks.folder import FILES as FILES
 from devplace.training.callbacks.folder import RunFolder
 from devplace.training.run import Callback, Run
 
@@ -34,7 +33,7 @@ class Saving(Callback):
     def save(self, run: Run, *, wait: bool = False) -> None:
         with tracing.span("checkpoint"):
             if (checkpoint := run.state.checkpoint()) and self._folder:
-                self._folder.save(checkpoint, None)
+                self._folder.save(checkpoint, run.state.updater.tables)
                 if wait:
                     self._folder.wait()
             if wait:

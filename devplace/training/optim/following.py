@@ -92,6 +92,9 @@ class NetUpdater:
                 state[blob][...] = value
             self._values[recipe.stored[blob]] = state.get(blob, value)
         self.apart = {"parameters": self.tables.arrays if self.tables else {}, _STATE: state}
+        for blob, table in recipe.changed_by_rows().items():
+            if self.tables and (array := state.get(blob, self.tables.arrays.get(self._own(blob)))) is not None:
+                self.tables.by_rows.setdefault(self._own(table), []).append(array)
         self._is_bound = False
         return self
 

@@ -17,6 +17,7 @@ from devplace.training.optim.optimizers import Optimizer
 if TYPE_CHECKING:
     from devplace.training.model.trainable import Trainable
     from devplace.training.settings import Settings
+    from devplace.training.tables import Tables
 
 # The state of a weight that gets no gradient decays into denormal numbers, which are slow on some processors.
 _FLUSH_EVERY, _FLUSH_BELOW = 64, 1e-30
@@ -40,6 +41,8 @@ def groups_of(trainable: "Trainable", settings: "Settings", lr: float) -> dict[s
 
 class Updater:
     """Called by a strategy, perhaps on another thread. `factor` is the schedule, as a part of the peak rate."""
+
+    tables: "Tables | None" = None
 
     def __init__(
         self, optimizer: Optimizer, lr: float, factor: Callable[[int], float], groups: Mapping[int, Group]

@@ -18,6 +18,8 @@ from devplace.training.tables import Tables
 class SparseUpdater(Updater):
     """Gives what the dense update would. `groups` has those of the tables last, at places past the flat array."""
 
+    tables: Tables
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -27,15 +29,16 @@ class SparseUpdater(Updater):
         tables: Tables,
     ) -> None:
         super().__init__(optimizer, lr, factor, groups)
-        self._tables, self._clip_norm = tables, optimizer.settings.clip_norm
+        self.tables, self._clip_norm = tables, optimizer.settings.clip_norm
         self._runs = [bisect_right(self._starts, place) - 1 for place in list(groups)[-len(tables.arrays) :]]
         self.apart = {"parameters": tables.arrays} | {
             f"slots/{slot}": {name: np.zeros(table.shape, np.float32) for name, table in tables.arrays.items()}
             for slot in optimizer.state_names
         }
+        tables.by_rows = {name: [arrays[name] for arrays in self.apart.values()] for name in tables.arrays}
 
     def __call__(self, part: Part, step: int, updates: int) -> None:
-        gradients = {name: sum_rows(*rows) for (name, _), rows in self._tables.take_gradients().items()}
+        gradients = {name: sum_rows(*rows) for (name, _), rows in self.tables.take_gradients().items()}
         squares, scale = sum(squared_norm(sums.reshape(-1)) for _, sums in gradients.values()), 1.0
         if not math.isfinite(squares):
             raise TrainingError(f"the gradient is not finite at step {step + 1}. Lower the learning rate, or clip it.")
@@ -45,7 +48,7 @@ class SparseUpdater(Updater):
             slots = tuple(slot[cut] for slot in part.slots)
             super().__call__(Part(cut, part.parameters[cut], part.gradient[cut] * scale, slots), step, updates)
         for run, (name, (ids, sums)) in zip(self._runs, gradients.items(), strict=True):
-            whole = [arrays[name] for arrays in self.apart.values()]
+            whole = self.tables.by_rows[name]
             taken = [array.take(ids, 0) for array in whole]
             weights, *state = (rows.reshape(-1) for rows in taken)
             self._update(run, Part(slice(0), weights, sums.reshape(-1) * scale, tuple(state)), step, updates)
