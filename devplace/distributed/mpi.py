@@ -256,10 +256,10 @@ def _start(launcher: Launcher, stall_seconds: float) -> tuple[Communicator, Watc
     return communicator, watchdog
 
 
-def is_cuda_aware() -> bool:
-    """What the library says of itself. It can be asked only once it has started."""
+def is_cuda_aware() -> bool | None:
+    """What the library says of itself. None before it has started, when it cannot be asked."""
     if not MPI.Is_initialized():
-        return False
+        return None
     if os.environ.get("MPICH_GPU_SUPPORT_ENABLED") == "1" and "CRAY" in MPI.Get_library_version():
         return True
     # A name is looked up in the whole process, or in the libraries that mpi4py's module was linked with.

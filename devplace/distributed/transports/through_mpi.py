@@ -53,7 +53,9 @@ class CudaAwareTransport(_ThreadedTransport):
             from devplace.distributed.mpi import is_cuda_aware
         except TrainingError:
             return "no MPI library can be loaded"
-        return "" if is_cuda_aware() else "the MPI library does not say that it is CUDA-aware"
+        if (is_aware := is_cuda_aware()) is None:
+            return "only the ranks of a job can ask whether MPI is CUDA-aware"
+        return "" if is_aware else "the MPI library does not say that it is CUDA-aware"
 
     def _sum(self, address: int, count: int, written: int) -> None:
         self.gpu.call("cudaEventSynchronize", written)
