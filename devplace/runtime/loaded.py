@@ -30,6 +30,8 @@ class Facts(NamedTuple):
     warnings: Sequence[str]
     metadata: Mapping[str, str]
     """Our own entries among the model's."""
+    lookups: Sequence[tuple[str, int, str]]
+    """Each input that indexes a table, the table's rows and the operator. Empty on the CPU, which checks by itself."""
 
 
 @dataclass(slots=True)
@@ -74,6 +76,8 @@ class LoadedModel:
         self, workspace: Workspace, feeds: Mapping[str, Any], out: Mapping[str, Tensor] | None, keep_on_device: bool
     ) -> dict[str, Any]:
         program = self.program
+        if self.facts.lookups:
+            self._check_indices(feeds)
         if workspace.on_host and not out and not keep_on_device:
             return program.run(feeds)
         out = out or {}
@@ -86,7 +90,9 @@ class LoadedModel:
 
     def run_joined(self, calls: Sequence[Mapping[str, Array]], rows: Sequence[int]) -> list[dict[str, Array]]:
         """One run for calls of one group, which have so many rows each."""
-        joined = self.program.run({name: np.concatenate([call[name] for call in calls]) for name in calls[0]})
+        feeds = {name: np.concatenate([call[name] for call in calls]) for name in calls[0]}
+        self._check_indices(feeds)
+        joined = self.program.run(feeds)
         edges = [0, *accumulate(rows)]
         results: list[dict[str, Array]] = [{} for _ in calls]
         for name, array in joined.items():
@@ -98,6 +104,14 @@ class LoadedModel:
             for result, (start, end) in zip(results, pairwise(edges), strict=True):
                 result[name] = array[start:end].copy()
         return results
+
+    def _check_indices(self, feeds: Mapping[str, Tensor]) -> None:
+        for name, rows, source in self.facts.lookups:
+            if isinstance(ids := feeds[name], np.ndarray) and (wrong := ids[(ids < -rows) | (ids >= rows)]).size:
+                raise RunError(
+                    f"the operator {source} failed: the index {wrong[0]} in {name!r} is out of range for its {rows} "
+                    "rows. Check the inputs' values."
+                )
 
     def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         specs = self.program.inputs

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from devplace.arguments import require
 from devplace.errors import UsageError
 from devplace.graph import Value, metadata
+from devplace.graph.guards import checked_indices
 from devplace.tensors import Array
 from devplace.training.objective.means import ratio
 from devplace.training.objective.numpy_functions import as_value
@@ -263,8 +264,8 @@ def expect_labels(tape: Tape, given: Value, scores: Value, axis: int, ignored: i
         tape.checks.append(
             TargetCheck(column, lambda x: (x, ((x < 0) | (x >= end)) & (x != ignored)), problem, ignored)
         )
-    else:
-        safe = g.where(safe < 0, np.iinfo(np.int32).max, safe)  # A negative index would count from the end.
+    if not (column and isinstance(classes, int)):
+        safe = checked_indices(safe, scores.dim(axis), "each label is one of the classes")
 
     def accuracy() -> tuple[Value, Value]:
         chosen = g.op("ArgMax", _rows(scores, axis), axis=1, keepdims=0)

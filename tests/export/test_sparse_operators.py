@@ -65,7 +65,7 @@ def test_empty_samples_are_padded_with_zeros():
 )
 def test_a_run_fails_on_contents_that_do_not_fit_together(op_type, arrays, args):
     proto, feeds = convert(op_type, arrays, **args)
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match="checks that"):
         run_stock(proto, feeds)
 
 

@@ -194,8 +194,10 @@ def test_a_column_less_a_row_is_pointed_out():
 def test_an_index_out_of_range_does_not_reach_into_the_next_row(label):
     batch = batch_of(3, 2)
     batch["label"][1] = label
-    with pytest.raises(RunError, match="out of data bounds"):
+    with pytest.raises(RunError, match="each index is in range"):
         first_loss(FUNCTIONS["pairs"], batch)
+    with pytest.raises(DataError, match=f"the id {label} of sample 1 is out of range"):
+        first_loss(lambda y, b: np.take_along_axis(y, b["label"][..., None], -1).mean(), batch)
 
 
 MASKED_MEANS = [

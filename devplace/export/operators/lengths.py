@@ -9,6 +9,7 @@ from devplace.export.operators.common import segments
 from devplace.export.operators.common.lists import highest, places_where, sorting_order
 from devplace.export.rules import rule
 from devplace.graph import Value
+from devplace.graph.guards import checked, checked_indices
 
 
 @rule("LengthsToSegmentIds")
@@ -34,8 +35,8 @@ def to_ranges(op: OpContext, lengths: Value) -> Value:
 @rule("LengthsToShape")
 def to_shape(op: OpContext, lengths: Value) -> Value:
     first = lengths.gather([0])
-    are_equal = (~lengths.equal(first)).cast(np.int64).sum().equal(0)
-    return op.g.sizes([lengths.dim(0), segments.checked(first, are_equal)]).cast(np.int32)
+    length = checked(first, lengths.equal(first), "all lengths are equal")
+    return op.g.sizes([lengths.dim(0), length]).cast(np.int32)
 
 
 @rule("LengthsToWeights")
@@ -80,7 +81,8 @@ def gather_segments(op: OpContext, rows: Value, lengths: Value, indices: Value) 
 def pad_segments(op: OpContext, rows: Value, lengths: Value, *, target_length: int, padding_value: float = -1) -> Value:
     if target_length < 1:
         raise op.error("it needs a positive 'target_length'. Correct the net.")
-    lengths = segments.checked_below(segments.checked_lengths(lengths, rows.dim(0)), target_length + 1)
+    lengths = segments.checked_lengths(lengths, rows.dim(0))
+    lengths = checked_indices(lengths, target_length + 1, "no length is above target_length")
     return segments.gather_or_fill(rows, segments.slots_of(lengths, target_length).ravel(), padding_value)
 
 

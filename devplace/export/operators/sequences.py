@@ -9,6 +9,7 @@ from devplace.export.context import OpContext
 from devplace.export.operators.common import segments
 from devplace.export.rules import rule
 from devplace.graph import Value
+from devplace.graph.guards import checked, checked_indices
 
 _TRIANGLES = {"upper": "Greater", "upperdiag": "GreaterOrEqual", "lower": "Less", "lowerdiag": "LessOrEqual"}
 
@@ -37,7 +38,7 @@ def unpack(op: OpContext, lengths: Value, packed: Value, *, max_length: int = -1
 
 @rule("PackRNNSequence")
 def pack_time_major(op: OpContext, rows: Value, lengths: Value) -> Value:
-    lengths = segments.checked(lengths, segments.total_of(lengths) <= rows.dim(0))
+    lengths = checked(lengths, segments.total_of(lengths) <= rows.dim(0), "there are rows for all lengths")
     return segments.gather_or_fill(rows, segments.slots_of(lengths, segments.largest_of(lengths)).transpose())
 
 
@@ -146,7 +147,9 @@ def _places(lengths: Value) -> tuple[Value, Value]:
 def _gather_pairs(packed: Value, outer: Value, inner: Value) -> Value:
     """`packed[outer, inner]`."""
     rows = packed.reshape([packed.size(0, 2), *packed.dims[2:]])
-    return rows.gather(outer * packed.dim(1) + segments.checked_below(inner, packed.dim(1)))
+    claim = "the lengths fit the packed tensor"
+    outer, inner = checked_indices(outer, packed.dim(0), claim), checked_indices(inner, packed.dim(1), claim)
+    return rows.gather(outer * packed.dim(1) + inner)
 
 
 def _padding_widths(op: OpContext) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from devplace.export.operators.common import segments
 from devplace.export.operators.common.lists import places_where
 from devplace.export.rules import rule
 from devplace.graph import Size, Value
+from devplace.graph.guards import checked_indices
 
 
 @rule("SparseToDense")
@@ -119,14 +120,15 @@ def unmask(op: OpContext, *pairs: Value) -> Value:
     masks = g.concat([mask.unsqueeze(0) for mask in pairs[::2]])
     is_first = masks & g.op("CumSum", masks.cast(np.int32), 0).equal(1)
     positions = g.op("NonZero", is_first).gather(1)
-    # A position with no true mask stays out of range, so the run fails as it does in Caffe2.
-    nowhere = g.sizes([size]).expand([size])
-    return g.concat(pairs[1::2]).gather(g.op("ScatterElements", nowhere, positions, g.range(positions.dim(0))))
+    values = g.concat(pairs[1::2])
+    places = g.op("ScatterElements", g.full([size], -1, np.int64), positions, g.range(positions.dim(0)))
+    return values.gather(checked_indices(places, values.dim(0), "each position has a true mask and a value"))
 
 
 def _flat_places(lengths: Value, columns: Value, width: Size) -> Value:
     """Where each segment's columns lie in a flattened matrix that has a row for each segment."""
-    return segments.segment_ids(lengths, columns.dim(0)) * width + segments.checked_below(columns, width)
+    columns = checked_indices(columns, width, "each index lies within the dense row")
+    return segments.segment_ids(lengths, columns.dim(0)) * width + columns
 
 
 def _last_writes(places: Value, count: Size) -> Value:

@@ -12,6 +12,7 @@ import onnx_ir as ir
 
 from devplace.errors import DevplaceError, DevplaceWarning, UsageError, suggestion
 from devplace.graph import Builder, Value, metadata
+from devplace.graph.guards import fed_lookups
 from devplace.graph.nodes import attributes_of, lineage
 from devplace.tensors import Array
 from devplace.training import losses
@@ -75,7 +76,6 @@ def build_objective(
     tape = Tape(g)
     heads = {term.outputs[0]: Head(g[term.outputs[0]], weights, probe) for term in terms if term.is_attached}
     _expand_loss_operators(tape)
-    _expect_ids(tape)
     for each in labelled:
         if g[each.scores].known_shape is not None and g[each.scores].rank == 2:
             losses.expect_labels(tape, g[each.labels], g[each.scores], each.axis, each.ignored)
@@ -102,6 +102,7 @@ def build_objective(
         g.output(COUNTS, _vector(g, counts))
         if len(tape.accuracies) == 1:
             g.output(ACCURACY, _vector(g, tape.accuracies[0]()))
+    _expect_ids(tape)
     for name, kinds in _READ_BY.items():
         if getattr(settings, name) != getattr(Settings, name) and all(part.kind not in kinds for part in parts):
             warnings.warn(f"`{name}=` has no effect, as only an attached {kinds[0]} reads it.", DevplaceWarning, 2)
@@ -213,21 +214,21 @@ def _expand_loss_operators(tape: Tape) -> None:
 
 
 def _expect_ids(tape: Tape) -> None:
-    """Caffe2's bags refuse a negative id, which ONNX's Gather would count from the end."""
-    for node in tape.g.model.graph:
-        if node.op_type != "Gather" or not node.metadata_props.get(metadata.SOURCE_TYPE, "").startswith("Sparse"):
-            continue
-        table, ids = (tape.g.wrap(value) for value in node.inputs if value is not None)
-        if table.ir.is_initializer() and ids.ir.is_graph_input() and isinstance(rows := table.shape[0], int):
-            problem = (
-                f"the id {{value}} of sample {{sample}} is out of range: its table has {rows} rows. "
-                "Renumber the ids from 0, and leave padding out."
-            )
-            tape.checks.append(TargetCheck(ids.ir.name or "", partial(_outside, rows), problem))
+    """A GPU reads zeros for an id out of range. Caffe2's bags also refuse one that would count from the end."""
+    limits = {}
+    for node, name, rows in fed_lookups(tape.g.model.graph):
+        is_bag = node.metadata_props.get(metadata.SOURCE_TYPE, "").startswith("Sparse")
+        limits[name, 0 if is_bag else -rows, rows] = None
+    for name, start, rows in limits:
+        problem = (
+            f"the id {{value}} of sample {{sample}} is out of range: its table has {rows} rows. "
+            "Renumber the ids from 0, and leave padding out."
+        )
+        tape.checks.append(TargetCheck(name, partial(_outside, start, rows), problem))
 
 
-def _outside(end: int, ids: Array) -> tuple[Array, Array]:
-    return ids, (ids < 0) | (ids >= end)
+def _outside(start: int, end: int, ids: Array) -> tuple[Array, Array]:
+    return ids, (ids < start) | (ids >= end)
 
 
 def _become(node: ir.Node, successor: Value) -> None:

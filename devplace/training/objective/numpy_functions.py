@@ -8,6 +8,7 @@ import numpy as np
 
 from devplace.errors import UsageError
 from devplace.graph import Builder, Size, Value
+from devplace.graph.guards import checked_indices, input_behind
 from devplace.registry import Registry
 from devplace.tensors import DType
 
@@ -100,7 +101,7 @@ def index(g: Builder, x: Value, key: Any) -> Value:
             start = (0 if step > 0 else -1) if each.start is None else each.start
             x, axis = x if each == slice(None) else x.slice(axis, start, each.stop, step), axis + 1
         elif isinstance(each, int) or each.known_shape == ():
-            x = x.gather(each, axis)
+            x = x.gather(each if isinstance(each, int) else _within(each, x.dim(axis)), axis)
         else:
             arrays.append((axis, each))
             axis += _axes_taken(each)
@@ -116,13 +117,25 @@ def _pick(g: Builder, x: Value, arrays: Sequence[tuple[int, Value]]) -> Value:
     places = arrays[0][1]
     if places.dtype == np.bool_:
         places = g.op("NonZero", places.reshape([x.size(first, first + count)])).ravel()
+    else:
+        places = _within(places, x.dim(first))
     for axis, array in arrays[1:]:
-        size = g.scalar(x.dim(axis))
-        within = g.where(array < 0, array + size, array)
-        # An index out of range must fail, and not reach into the next row.
-        places = g.where((within < 0) | (within >= size), np.iinfo(np.int32).max, places * size + within)
+        places = places * g.scalar(x.dim(axis)) + _within(array, x.dim(axis))
     merged = x.reshape([*x.dims[:first], x.size(first, first + count), *x.dims[first + count :]])
     return merged.gather(places, first)
+
+
+def _within(indices: Value, size: Size) -> Value:
+    """The indices, counted from the front. One that is out of range is an error on any device.
+
+    A guard makes a GPU wait, so there is none where the data can be checked beforehand, or the indices are a count.
+    """
+    g, node = indices.g, indices.ir.producer()
+    is_fed = input_behind(indices.ir) is not None and isinstance(size, int)
+    is_count = node is not None and node.op_type == "Range" and indices is g.range(size)
+    if not (is_fed or is_count):
+        indices = checked_indices(indices, size, "each index is in range", from_end=True)
+    return indices if is_count else g.range(size).gather(indices)
 
 
 def _axes_taken(entry: Any) -> int:
@@ -302,13 +315,14 @@ def stack(g: Builder, arrays: Sequence[Any], axis: int = 0) -> Value:
 
 @FUNCTIONS.register("take")
 def take(g: Builder, x: Any, indices: Any, axis: int | None = None) -> Value:
-    values = as_value(g, x)
-    return (values.ravel() if axis is None else values).gather(as_value(g, indices), axis or 0)
+    values = as_value(g, x).ravel() if axis is None else as_value(g, x)
+    return values.gather(_within(as_value(g, indices), values.dim(axis or 0)), axis or 0)
 
 
 @FUNCTIONS.register("take_along_axis")
 def take_along_axis(g: Builder, x: Any, indices: Any, axis: int = -1) -> Value:
-    x, indices = as_value(g, x), as_value(g, indices)
+    x = as_value(g, x)
+    indices = _within(as_value(g, indices), x.dim(axis))
     # NumPy broadcasts the other axes, where ONNX would take a corner.
     spread = indices.expand([1 if at == x.axis(axis) else size for at, size in enumerate(x.dims)])
     return g.op("GatherElements", x, spread, axis=axis)

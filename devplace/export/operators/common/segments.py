@@ -3,6 +3,7 @@
 import numpy as np
 
 from devplace.graph import Size, Value
+from devplace.graph.guards import checked
 
 
 def segment_ids(lengths: Value, total: Size) -> Value:
@@ -82,19 +83,9 @@ def slots_of(lengths: Value, width: Size) -> Value:
 
 def checked_lengths(lengths: Value, total: Size) -> Value:
     """The lengths. As in Caffe2, the run fails unless they add up to `total`."""
-    return checked(lengths, total_of(lengths).equal(total))
+    return checked(lengths, total_of(lengths).equal(total), "the lengths add up to the number of rows")
 
 
 def gather_or_fill(rows: Value, slots: Value, fill: float = 0) -> Value:
     """The rows at `slots`, where -1 stands for a row of `fill`."""
     return rows.g.concat([rows, rows.g.full([1, *rows.dims[1:]], fill, rows.dtype)]).gather(slots)
-
-
-def checked(value: Value, holds: Value) -> Value:
-    """`value`; but the run fails, on an index out of bounds, unless the one element of `holds` is true."""
-    return value + value.g.constant([0], value.dtype).gather(value.g.scalar(~holds))
-
-
-def checked_below(indices: Value, limit: Size) -> Value:
-    """The indices as int64. As in Caffe2, the run fails if one reaches `limit`."""
-    return indices.g.range(limit).gather(indices)
