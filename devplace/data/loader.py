@@ -3,7 +3,7 @@
 import contextlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from itertools import count, islice
+from itertools import count, islice, pairwise
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -44,6 +44,8 @@ class Portion(NamedTuple):
     after: Position
     failure: Exception | None = None
     """What reading on will raise, so that the loop can save first."""
+    upcoming: Arrays | None = None
+    """The very arrays of the next step's first batch, where they are read already: they can be uploaded meanwhile."""
 
 
 class Loader(Protocol):
@@ -92,13 +94,17 @@ class SampledLoader:
             coming = deque(stream.submit(self._read, each) for each in islice(chunks, 1))
             try:
                 while coming:
-                    yield from chunk[:-1]
+                    yield from _looking_ahead(chunk)
                     coming.extend(stream.submit(self._read, each) for each in islice(chunks, 1))
                     with tracing.span("wait for data"):
                         failure = coming[0].exception()
-                    yield chunk[-1]._replace(failure=failure)  # type: ignore[arg-type]
+                    if failure is None:
+                        yield from _looking_ahead([chunk[-1], coming[0].result()[0]])
+                    else:
+                        yield chunk[-1]._replace(failure=failure)  # type: ignore[arg-type]
                     chunk = coming.popleft().result()
-                yield from chunk
+                yield from _looking_ahead(chunk)
+                yield chunk[-1]
             finally:
                 for future in coming:
                     future.cancel()
@@ -121,6 +127,12 @@ class SampledLoader:
             )
             for step, shares in plan
         ]
+
+
+def _looking_ahead(portions: Sequence[Portion]) -> Iterator[Portion]:
+    """All but the last."""
+    for present, following in pairwise(portions):
+        yield Portion(present.batches, present.after, None, following.batches[0].arrays if following.batches else None)
 
 
 class IterableLoader:
@@ -154,7 +166,8 @@ class IterableLoader:
                 if not (has_more or self._repeats or failure):
                     failure = self._exhausted(epoch + 1, 1)
                 after = Position(epoch, place) if has_more else Position(epoch + 1, 0)
-                yield Portion([share for share in shares if share.total], after, failure)
+                upcoming = coming[0] if coming and failure is None else None
+                yield Portion([share for share in shares if share.total], after, failure, upcoming)
                 if failure is not None:
                     raise failure
                 if not has_more:

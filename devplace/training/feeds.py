@@ -84,7 +84,7 @@ def find_layouts(source: Source, settings: Settings) -> Layouts:
 def open_feed(data: Any, name: str, source: Source, settings: Settings, reading: Reading, ranks: Communicator) -> Feed:
     """Collective. `name` is what messages call data that has no path."""
     if isinstance(data, Mapping) and any(_is_ragged(column) for column in data.values()):
-        data = _Rows(data)
+        data = _ListedColumns(data)
     if isinstance(data, Dataset | Mapping | str | os.PathLike) or not isinstance(data, Iterable | Sized):
         if reading.pad or reading.batched is not None:
             raise UsageError("`pad=` and `batched=` are for samples or batches of your own. Leave them out.")
@@ -411,7 +411,7 @@ class IterableFeed:
                 yield {name: array.copy() for name, array in batch.items()}
 
 
-class _Rows:
+class _ListedColumns:
     """Columns of lists, as a tokenizer gives them, read by sample."""
 
     def __init__(self, columns: Mapping[str, Any]) -> None:
