@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from devplace.checking import check_device
     from devplace.converting import convert
     from devplace.devices import Device, Generator, Stream, device_scope, stream
     from devplace.editing import Editor, NetBuilder, inspect
@@ -31,6 +32,7 @@ __all__ = [
     "TrainStep",
     "Trainer",
     "batched",
+    "check_device",
     "convert",
     "device_scope",
     "inspect",
@@ -43,6 +45,7 @@ __all__ = [
 
 # Resolved on first use: importing onnx alone takes about a second.
 _NAMES_BY_PACKAGE = {
+    "checking": ("check_device",),
     "converting": ("convert",),
     "devices": ("Device", "Generator", "Stream", "device_scope", "stream"),
     "editing": ("Editor", "NetBuilder", "inspect"),

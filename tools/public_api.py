@@ -21,12 +21,12 @@ import devplace
 
 ROOT = Path(__file__).resolve().parents[1]
 PINNED, REFERENCE = ROOT / "tests" / "public_names.txt", ROOT / "docs" / "reference.md"
-PACKAGES = """autodiff converting data devices distributed editing errors export graph lowering net placement runtime
-    tensors tracing training training.losses""".split()
+PACKAGES = """autodiff checking converting data devices distributed editing errors export graph lowering net placement
+    runtime tensors tracing training training.losses""".split()
 # Users receive these and do not construct them.
 HANDED_OUT = """Assignment Communicator ConvertedFile Dataset Detections DeviceTensor Difference Evaluation Event
-    Explanation Export KernelTable NetOutcome Node OpContext Part Prediction Progress Result Run Signature Site Step
-    Summary Total Traced TrainState Value Verified""".split()
+    Explanation Export Finding KernelTable NetOutcome Node OpContext Part Prediction Progress Result Run Signature Site
+    Step Summary Total Traced TrainState Value Verified""".split()
 INTERNAL = "Internal to devplace"
 SECTIONS = {
     "Args": "Arguments",

@@ -82,7 +82,7 @@ for _backend in (
         "CUDAExecutionProvider",
         kernels=KernelTable.from_file(str(files("devplace.schemas") / "ort_cuda_kernels.json")),
         index_option="device_id",
-        remedy="Install an NVIDIA driver, and the CUDA libraries with `pip install 'devplace[cuda]'`.",
+        remedy="Install an NVIDIA driver for CUDA 13, and CUDA's libraries with `pip install 'devplace[cuda]'`.",
     ),
     Backend(
         "webgpu",
