@@ -41,9 +41,9 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 
-$(VENV)/installed: pyproject.toml constraints.txt | $(BIN)/uv
+$(VENV)/installed: pyproject.toml constraints.txt $(wildcard setup.py devplace/kernels/native/*.[ch]) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
-		--editable '.[test,lint]'
+		--reinstall-package devplace --editable '.[test,lint]'
 	touch $@
 
 # Real Caffe2, the reference for tools, some tests and benchmarks. It needs Python 3.8.
