@@ -4,6 +4,8 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,9 @@ from devplace.net import Model, Net, Op
 from devplace.runtime import Executor, ExecutorCache
 from devplace.runtime.ort.engine import ort
 from devplace.runtime.ort.providers import default_threads
+from devplace.tensors import Array
+
+Samples = list[dict[str, Array]]
 
 FIRST_RESULT = """
 import sys, numpy, devplace
@@ -47,6 +52,8 @@ def lenet() -> Model:
 
 def rows(settings: Settings, calls: int = 1_000_000) -> Iterator[Row]:
     yield batching(settings, calls // 200)
+    yield threaded(settings, calls // 250, 4, each_waits=False)
+    yield threaded(settings, calls // 250, 32, each_waits=True)
     yield warm_call(settings, calls // 500)
     if settings.nets is not None:
         yield first_result(settings, net_folder(settings.nets / "resnet50", settings.scratch))
@@ -68,6 +75,30 @@ def batching(settings: Settings, calls: int) -> Row:
         rates = interleave(timed, settings.repeats)
     work, peer = "`submit` of single samples, MLP 784-1024-1024-10", "one `run` a sample"
     return Row(work, peer, "samples/s", rates["submit"], rates["run"], "3x", higher_is_better=True)
+
+
+def threaded(settings: Settings, calls: int, threads: int, *, each_waits: bool) -> Row:
+    """Each measurement starts cold, with a new session that has run nothing."""
+    samples = [{"data": row[None]} for row in np.random.default_rng(0).random((calls, 784), np.float32)]
+    model = mlp(784, 1024, 1024, 10)
+
+    def submitted(executor: Executor, share: Samples) -> object:
+        futures = map(executor.submit, share)
+        return [future.result() for future in (futures if each_waits else list(futures))]
+
+    def rate(work: Callable[[Executor, Samples], object]) -> float:
+        with Executor(model, cache=False, disk_cache=False) as executor, ThreadPoolExecutor(threads) as pool:
+            shares = [samples[first::threads] for first in range(threads)]
+            return calls / seconds(lambda: list(pool.map(partial(work, executor), shares)))
+
+    contenders = {
+        "submit": lambda: rate(submitted),
+        "run": lambda: rate(lambda executor, share: list(map(executor.run, share))),
+    }
+    rates = interleave(contenders, settings.repeats)
+    work = f"The same from {threads} threads that {'each wait' if each_waits else 'send at once'}, from a cold start"
+    target = "1.5x" if each_waits else "2x"
+    return Row(work, "their calling `run`", "samples/s", rates["submit"], rates["run"], target, higher_is_better=True)
 
 
 def warm_call(settings: Settings, calls: int) -> Row:

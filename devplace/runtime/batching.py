@@ -23,6 +23,8 @@ MAX_BATCH = 64
 MAX_DELAY = 0.001
 MAX_PENDING = 1024
 _IDLE_SECONDS = 0.1
+# Callers that send their next call so soon after an answer are taken to have waited for it.
+_RETURN_SECONDS = 0.005
 
 
 def same_shape(item: object) -> Hashable:
@@ -59,6 +61,25 @@ class _Group:
         return taken
 
 
+@dataclass(slots=True)
+class _Regulars:
+    """The callers of the last batch. If each waits for its answer they never fill one, and a delay brings no more."""
+
+    missing: int
+    until: float = 0
+    """Set when they are answered."""
+
+    @property
+    def are_back(self) -> bool:
+        return self.missing <= 0
+
+    def count(self, now: float) -> bool:
+        """Note a call, and tell whether it is the last that is expected."""
+        if now < self.until:
+            self.missing -= 1
+        return self.missing == 0
+
+
 class Batcher(Generic[Item, Result]):
     """Takes one item and gives a future, while one thread calls a function on lists of the waiting items.
 
@@ -66,7 +87,7 @@ class Batcher(Generic[Item, Result]):
         function: Gives one result for each item of a list. If it raises, it is called again on each half of the list,
             so that a bad item fails alone.
         max_batch: Items are joined until their sizes add up to this.
-        max_delay: Or until the first has waited so many seconds.
+        max_delay: Or until the first has waited so many seconds, or all who were just answered have called again.
         max_pending: A call blocks while so many items are waiting.
         key: Only items with equal keys are joined. By default, arrays of one dtype and shape.
         size: Gives an item's size. By default 1.
@@ -109,6 +130,7 @@ class Batcher(Generic[Item, Result]):
         self._has_work = threading.Condition(self._lock)
         self._has_room = threading.Condition(self._lock)
         self._worker: threading.Thread | None = None
+        self._regulars: _Regulars | None = None
 
     def __call__(self, item: Item) -> AwaitableFuture[Result]:
         try:
@@ -142,14 +164,16 @@ class Batcher(Generic[Item, Result]):
             is_first = not self._groups
             if (group := self._groups.get(key)) is None:
                 group = self._groups[key] = _Group()
-            group.requests.append((item, future, size, time.monotonic() + self._max_delay))
+            now = time.monotonic()
+            group.requests.append((item, future, size, now + self._max_delay))
             group.size += size
             self._room -= 1
+            are_back = self._regulars is not None and self._regulars.count(now)
             if self._worker is None:
                 worker = threading.Thread(target=self._serve, name="batcher", daemon=False)
                 worker.start()
                 self._worker = worker
-            elif is_first or group.size - size < self._max_batch <= group.size or self._room <= 0:
+            elif is_first or group.size - size < self._max_batch <= group.size or self._room <= 0 or are_back:
                 self._has_work.notify()
         return future
 
@@ -197,7 +221,8 @@ class Batcher(Generic[Item, Result]):
                 # The longest wait goes first, or a busy shape would starve a rare one.
                 oldest, group = min(self._groups.items(), key=lambda pair: pair[1].due)
                 delay = group.due - time.monotonic()
-                if delay <= 0 or self._closed or self._room <= 0:
+                are_back = self._regulars is not None and self._regulars.are_back
+                if delay <= 0 or self._closed or self._room <= 0 or are_back:
                     return self._take(oldest)
                 for key, group in self._groups.items():
                     if group.size >= self._max_batch:
@@ -206,7 +231,8 @@ class Batcher(Generic[Item, Result]):
 
     def _take(self, key: Hashable) -> list[_Request]:
         group = self._groups[key]
-        batch = group.take(self._max_batch)
+        is_full, batch = group.size >= self._max_batch, group.take(self._max_batch)
+        self._regulars = None if is_full else _Regulars(len(batch))
         if not group.requests:
             del self._groups[key]
         self._room += len(batch)
@@ -225,6 +251,8 @@ class Batcher(Generic[Item, Result]):
                 future.set_exception(error)
                 return
         else:
+            if self._regulars is not None:
+                self._regulars.until = time.monotonic() + _RETURN_SECONDS
             for (_, future), result in zip(batch, results, strict=True):
                 future.set_result(result)
             return

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 Results = dict[str, Any]
 _Call = tuple[LoadedModel, Workspace, Mapping[str, Any], Mapping[str, Tensor] | None, bool]
-"""A loaded model, and the arguments of its `run`."""
+"""A loaded model, and the arguments of its `run`. A call that can be joined holds the bytes of its inputs."""
 
 
 class Executor:
@@ -175,13 +175,13 @@ class Executor:
             loaded, workspace, feeds = variants.admit(inputs, None)
         except DevplaceError as error:
             return AwaitableFuture.failed(error)
-        copies = {}
-        for name, x in feeds.items():
-            copies[name] = x if type(x) is DeviceTensor else x.copy()
         if workspace.group is None or out or keep_on_device:
+            copies = {name: x if type(x) is DeviceTensor else x.copy() for name, x in feeds.items()}
             # It counts as a full batch, and so runs alone and at once.
             return self._batcher.add((loaded, workspace, copies, out, keep_on_device), None, self._max_batch)
-        return self._batcher.add((loaded, workspace, copies, None, False), workspace.group, workspace.rows)
+        # NumPy lets go of the GIL to copy or join arrays, which would switch threads at every call.
+        contents = {name: x.tobytes() for name, x in feeds.items()}
+        return self._batcher.add((loaded, workspace, contents, None, False), workspace.group, workspace.rows)
 
     def to_device(self, array: Any) -> DeviceTensor:
         """Copy an array to this executor's device.
@@ -202,10 +202,12 @@ class Executor:
         self._loader.invalidate()
 
     def close(self) -> None:
-        """Take no more calls, wait for those that were submitted, and let go of the model."""
+        """Take no more calls, wait for those that were submitted, and let go of the model and its device memory."""
         self._variants = None
         self._batcher.close()
         concurrent.futures.wait(self._on_streams.copy())
+        if self.device != CPU:  # A cached session would keep its device memory.
+            self._loader.release()
 
     def __enter__(self) -> "Executor":
         return self
@@ -239,7 +241,7 @@ def _run(
 
 def _answer(calls: list[_Call]) -> list[Results]:
     loaded, workspace, feeds, out, keep_on_device = calls[0]
-    if len(calls) == 1:
+    if workspace.group is None or out or keep_on_device:
         return [loaded.run(workspace, feeds, out, keep_on_device)]
-    _, workspaces, all_feeds, _, _ = zip(*calls, strict=True)
-    return loaded.run_joined(all_feeds, [workspace.rows for workspace in workspaces])
+    _, workspaces, contents, _, _ = zip(*calls, strict=True)
+    return loaded.run_joined(contents, workspaces)

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, combinations, pairwise
 from typing import Any, NamedTuple
 
@@ -12,7 +12,7 @@ from devplace.data.conforming import conform
 from devplace.devices import CPU
 from devplace.errors import DataError, RunError, suggestion
 from devplace.runtime.ort import DeviceTensor, Program, Tensor
-from devplace.tensors import Array
+from devplace.tensors import Array, DType
 
 _MAX_WORKSPACES = 256
 
@@ -44,6 +44,8 @@ class Workspace:
     rows: int
     group: str | None
     """Calls of one group can be joined. None for a call that must run alone."""
+    samples: Mapping[str, tuple[DType, tuple[int, ...]]] = field(default_factory=dict)
+    """In a group, the type and shape of one row of each input."""
 
 
 class LoadedModel:
@@ -88,12 +90,19 @@ class LoadedModel:
             made = {name: DeviceTensor.over(x) if isinstance(x, np.ndarray) else x for name, x in made.items()}
         return {name: out[name] if name in out else made[name] for name in program.outputs}
 
-    def run_joined(self, calls: Sequence[Mapping[str, Array]], rows: Sequence[int]) -> list[dict[str, Array]]:
-        """One run for calls of one group, which have so many rows each."""
-        feeds = {name: np.concatenate([call[name] for call in calls]) for name in calls[0]}
+    def run_joined(
+        self, calls: Sequence[Mapping[str, bytes]], workspaces: Sequence[Workspace]
+    ) -> list[dict[str, Array]]:
+        """One run for calls of one group, given the bytes of their inputs."""
+        edges = [0, *accumulate([workspace.rows for workspace in workspaces])]
+        feeds: dict[str, Array] = {
+            name: np.ndarray((edges[-1], *shape), dtype, bytearray().join([call[name] for call in calls]))
+            for name, (dtype, shape) in workspaces[0].samples.items()
+        }
         self._check_indices(feeds)
         joined = self.program.run(feeds)
-        edges = [0, *accumulate(rows)]
+        if len(calls) == 1:
+            return [joined]
         results: list[dict[str, Array]] = [{} for _ in calls]
         for name, array in joined.items():
             if array.shape[:1] != (edges[-1],):
@@ -131,10 +140,12 @@ class LoadedModel:
     def _workspace(self, feeds: Mapping[str, Tensor], is_exact: bool) -> Workspace:
         on_host = not any(isinstance(x, DeviceTensor) for x in feeds.values())
         lengths = {x.shape[0] if x.shape else 0 for x in feeds.values()}
-        if self.facts.row_dependence or not on_host or len(lengths) != 1 or 0 in lengths:
+        has_text = any(x.dtype.hasobject for x in feeds.values())  # Its bytes are only addresses.
+        if self.facts.row_dependence or has_text or not on_host or len(lengths) != 1 or 0 in lengths:
             return Workspace(is_exact, on_host, 1, None)
+        samples = {name: (x.dtype, tuple(x.shape[1:])) for name, x in feeds.items()}
         # A string, as it keeps its hash.
-        return Workspace(is_exact, on_host, lengths.pop(), f"{id(self)} {[x.shape[1:] for x in feeds.values()]}")
+        return Workspace(is_exact, on_host, lengths.pop(), f"{id(self)} {samples}", samples)
 
 
 def _signature(inputs: Mapping[str, Any]) -> Hashable:

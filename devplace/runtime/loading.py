@@ -72,10 +72,15 @@ class ModelLoader:
         warn_of_surprises(loaded.program)
         return loaded
 
-    def invalidate(self) -> None:
-        for memory_key, disk_key in list(self._keys):
+    def release(self) -> None:
+        """Drop what was loaded from the memory cache."""
+        for memory_key, _ in list(self._keys):
             if self._memory is not None:
                 self._memory.invalidate(memory_key)
+
+    def invalidate(self) -> None:
+        self.release()
+        for _, disk_key in list(self._keys):
             if self._disk is not None:
                 self._disk.invalidate(disk_key)
 

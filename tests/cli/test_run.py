@@ -198,3 +198,12 @@ def test_the_folder_of_a_trained_onnx_model_runs():
     assert np.load("out.npz")["y"].tolist() == [[2, 2]] * 3
     refused = devplace_command("run", "trained", "--data", "data.npz", "-o", "trained/model.onnx", status=2)
     assert "one of the inputs" in refused.err
+
+
+def test_float16_gives_the_digits_the_same_classes():
+    results = []
+    for precision in ("float32", "float16"):
+        devplace_command("run", DIGITS, "--data", DIGITS / "test.npz", "-o", "out.npz", "--precision", precision)
+        results.append(np.array(saved()["prob"]))
+    assert 0 < np.abs(results[0] - results[1]).max() < 0.01
+    np.testing.assert_array_equal(*(result.argmax(1) for result in results))

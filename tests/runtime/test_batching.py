@@ -7,7 +7,7 @@ import pytest
 
 from devplace import batched
 from devplace.errors import UsageError
-from devplace.runtime import Batcher
+from devplace.runtime import Batcher, batching
 
 FOREVER = 3600
 PATIENCE = 60
@@ -47,6 +47,26 @@ def test_a_lone_call_goes_after_the_delay_and_again_after_an_idle_spell():
         if thread is double._worker:
             thread.join(PATIENCE)
     assert double(2).result(PATIENCE) == 4
+
+
+def test_callers_that_wait_for_their_answers_are_not_kept_for_the_delay_once_all_are_back(monkeypatch):
+    monkeypatch.setattr(batching, "_RETURN_SECONDS", FOREVER)
+    function = Recorder()
+    with Batcher(function, max_delay=0.2) as double:
+        wait([double(number) for number in range(3)], PATIENCE)
+        double._max_delay = FOREVER
+        with ThreadPoolExecutor(3) as pool:
+            answers = pool.map(lambda number: [double(number).result(PATIENCE) for _ in range(20)], range(3))
+            assert list(answers) == [[0] * 20, [2] * 20, [4] * 20]
+    assert [sorted(batch) for batch in function.batches] == [[0, 1, 2]] * 21
+
+
+def test_a_later_call_is_kept_for_the_delay_again(monkeypatch):
+    monkeypatch.setattr(batching, "_RETURN_SECONDS", 0)
+    with Batcher(Recorder(), max_delay=0) as double:
+        double(1).result(PATIENCE)
+        double._max_delay = FOREVER
+        assert wait([double(2)], 0.05).not_done
 
 
 def test_items_are_grouped_by_shape_and_counted_by_size():

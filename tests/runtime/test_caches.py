@@ -301,3 +301,15 @@ def test_processes_share_the_cache_and_a_hit_does_not_import_onnx(cache_folder, 
         assert b"True" in list(pool.map(run, [DIGITS] * 2))
     assert len(list(cache_folder.iterdir())) == 1
     assert run(shutil.copytree(DIGITS, tmp_path / "a copy")) == b"False"
+
+
+def test_each_precision_has_its_own_entry():
+    model, results = dense(WEIGHT), {}
+    for precision in ("float32", "float16", "float32", "float16"):
+        executor, was_cached = from_disk(model, precision=precision)
+        assert was_cached == (precision in results)
+        y = executor.run({"x": X})["y"]
+        np.testing.assert_array_equal(results.setdefault(precision, y), y, strict=True)
+    assert 0 < np.abs(results["float16"] - results["float32"]).max() < 0.05
+    with pytest.raises(UsageError, match="one of float32, tf32, float16"):
+        Executor(model, precision="half")

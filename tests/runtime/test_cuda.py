@@ -115,3 +115,18 @@ def test_devices_lists_each_gpu():
     environment = {**os.environ, **cuda_environment(gpus=2)}
     done = subprocess.run([*DEVPLACE, "devices", "--json"], env=environment, capture_output=True, check=True)
     assert {"cpu", "cuda:0", "cuda:1"} <= {row["device"] for row in json.loads(done.stdout) if row["usable"]}
+
+
+def test_a_closed_executor_gives_its_device_memory_back(folder, tmp_path):
+    script = """
+import json, os, sys, numpy, devplace
+executor = devplace.Executor(sys.argv[1], "cuda")
+executor.run({"x": numpy.zeros((2, 2), numpy.float32)})
+executor.close()
+print(json.dumps(None), flush=True)
+os._exit(0)
+"""
+    run_over_cuda_stub(script, folder / "copy.onnx", log=tmp_path / "log")
+    calls = cuda_calls(tmp_path / "log")
+    allocated, freed = (sum(call.bytes for call in calls if call.kind == kind) for kind in ("allocate", "free"))
+    assert allocated == freed > 0
