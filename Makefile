@@ -1,13 +1,19 @@
 # Each target builds the environment that it needs. Nothing is installed outside this folder.
 PYTHON ?= python3
 VENV ?= .venv
+EXTRAS ?= test,lint
 BIN := $(abspath $(VENV))/bin
 QUICK := tests/net tests/editing/test_editor.py tests/placement/test_place.py tests/graph tests/data \
 	tests/export/test_exporter.py tests/autodiff/test_models.py tests/runtime/test_executor.py \
 	tests/training/test_steps.py tests/training/test_optimizers.py tests/cli/test_flags.py \
 	tests/test_public_names.py tests/test_structure.py
+# NVIDIA's libraries get an environment of their own, since they would hide the stand-ins of the usual tests.
+DEVICE ?= cuda
+GPU_VENV := $(if $(filter cuda%,$(DEVICE)),.venv-gpu,$(VENV))
+BENCH_VENV := $(if $(filter gpu,$(ONLY)),$(GPU_VENV),$(VENV))
+JOBS ?= 4
 
-.PHONY: demo quick test lint reference bench slurm caffe2 runtimes torch pretrained constraints
+.PHONY: demo quick test test-gpu gpu lint reference bench slurm caffe2 runtimes torch pretrained constraints
 
 demo: $(VENV)/installed
 	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
@@ -20,6 +26,14 @@ quick: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n auto --dist loadfile
 
+# On a real device. EVERY=20 takes each twentieth case of an operator, and TESTS is given to pytest's -k.
+test-gpu: $(GPU_VENV)/installed
+	DEVPLACE_TEST_DEVICE=$(DEVICE) DEVPLACE_TEST_EVERY=$(EVERY) \
+		$(GPU_VENV)/bin/pytest -q -n $(JOBS) --dist worksteal tests/gpu -k "$(TESTS)"
+
+# Downloads all that `test-gpu` and `bench ONLY=gpu` need, so that they need no network.
+gpu: $(GPU_VENV)/installed .venv-torch/installed
+
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -30,8 +44,9 @@ reference: $(VENV)/installed
 	$(BIN)/python -m tools.public_api
 
 # For example: make bench NETS=path/to/public/nets ONLY="conversion training"
-bench: $(VENV)/installed
-	$(BIN)/python -m benchmarks $(if $(NETS),--nets $(NETS)) $(ONLY)
+bench: $(BENCH_VENV)/installed
+	DEVPLACE_BENCH_DEVICE=$(DEVICE) \
+		$(BENCH_VENV)/bin/python -m benchmarks $(if $(NETS),--nets $(NETS)) $(if $(REPEATS),--repeats $(REPEATS)) $(ONLY)
 
 # Needs root and Debian's Slurm: see tools/slurm.py.
 slurm: $(VENV)/installed
@@ -41,10 +56,16 @@ $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
 
-$(VENV)/installed: pyproject.toml constraints.txt $(wildcard setup.py devplace/kernels/native/*.[ch]) | $(BIN)/uv
+SOURCES := pyproject.toml constraints.txt $(wildcard setup.py devplace/kernels/native/*.[ch])
+$(VENV)/installed: $(SOURCES) | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
-		--reinstall-package devplace --editable '.[test,lint]'
+		--reinstall-package devplace --editable '.[$(EXTRAS)]'
 	touch $@
+
+ifneq ($(VENV),.venv-gpu)
+.venv-gpu/installed: $(SOURCES)
+	$(MAKE) VENV=.venv-gpu EXTRAS=test,cuda $@
+endif
 
 # Real Caffe2, the reference for tools, some tests and benchmarks. It needs Python 3.8.
 CAFFE2_BASE ?= 3.8
@@ -68,12 +89,12 @@ runtimes: .venv-old-ort/installed $(VENV)/installed
 torch: .venv-torch/installed
 .venv-torch/installed:
 	$(PYTHON) -m venv .venv-torch
-	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy onnx onnxscript pillow
+	.venv-torch/bin/python -m pip install --quiet torch==2.13.0 numpy onnx onnxscript pillow transformers
 	touch $@
 
 # Fine-tunes pretrained models from Hugging Face beside PyTorch. It downloads about 1 GB.
 pretrained: $(VENV)/installed .venv-torch/installed
-	$(BIN)/uv pip install --quiet --python .venv-torch/bin/python transformers datasets
+	$(BIN)/uv pip install --quiet --python .venv-torch/bin/python datasets
 	set -e; for script in tools/pretrained/*.py; do .venv-torch/bin/python $$script; done
 
 constraints: | $(BIN)/uv
