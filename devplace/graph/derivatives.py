@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import onnx_ir as ir
 
 from devplace.errors import GraphError
+from devplace.graph import metadata
 from devplace.graph.value import Value
 
 if TYPE_CHECKING:
@@ -59,6 +60,11 @@ class Step:
 def may_be_infinite(value: ir.Value) -> bool:
     """Whether its gradient may be."""
     return any(node.op_type in _STEEP for node in value.consumers())
+
+
+def shares_ties(step: Step) -> bool:
+    """Whether equal maxima divide a gradient. In a converted net each gets all of it, as where the net came from."""
+    return step.g.model.producer_name != "devplace" or metadata.SOURCE_TYPE not in step.node.metadata_props
 
 
 def attach_rule(value: Value, rule: Rule) -> Value:

@@ -192,8 +192,8 @@ def _is_blind(node: ir.Node) -> bool:
     """Whether it may read either type: for a shape, or for the mask of a Relu's gradient."""
     if operator_of(node) != "Greater":
         return operator_of(node) in ("Shape", "Size")
-    source, limit = node.inputs[0] and node.inputs[0].producer(), _constant(node.inputs[1])
-    if source is not None and source.op_type == "Cast" and source.inputs[0] is not None:
+    source, limit = node.inputs[0].producer() if node.inputs[0] else None, _constant(node.inputs[1])
+    if source is not None and source.op_type == "Cast" and source.inputs[0] is not None:  # Of the conversion itself.
         source = source.inputs[0].producer()
     return source is not None and source.op_type == "Relu" and limit is not None and not limit.any()
 

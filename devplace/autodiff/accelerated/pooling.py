@@ -9,11 +9,11 @@ import numpy as np
 from devplace.autodiff.accelerated.convolution import has_fixed_image, image_of, pixels_seen, read
 from devplace.autodiff.accelerated.table import form_of
 from devplace.autodiff.rules import pooling as plain
-from devplace.autodiff.rules.common import expand_like, masked, shares_ties
+from devplace.autodiff.rules.common import expand_like, masked
 from devplace.autodiff.rules.convolution import spread_windows
 from devplace.autodiff.rules.indexing import readers
 from devplace.graph import Value
-from devplace.graph.derivatives import Gradients, Step
+from devplace.graph.derivatives import Gradients, Step, shares_ties
 from devplace.graph.windows import sliding_windows
 
 # Each window that a pixel lies in costs a kernel and a copy of the input.

@@ -5,9 +5,9 @@ import math
 import operator
 from typing import Any
 
-from devplace.autodiff.rules.common import combine, compact, gated, masked, rule, shares_ties, sum_to_shape
+from devplace.autodiff.rules.common import combine, compact, gated, masked, rule, sum_to_shape
 from devplace.graph import Value, metadata
-from devplace.graph.derivatives import Gradients, Step
+from devplace.graph.derivatives import Gradients, Step, shares_ties
 from devplace.graph.nodes import is_quantized
 
 

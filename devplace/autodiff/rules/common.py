@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from devplace.errors import GraphError
-from devplace.graph import Builder, Size, Value, metadata
-from devplace.graph.derivatives import Rule, Step, may_be_infinite
+from devplace.graph import Builder, Size, Value
+from devplace.graph.derivatives import Rule, Step, may_be_infinite, shares_ties
 from devplace.registry import Registry
 
 FOR_ACCELERATOR = "devplace.for_accelerator"
@@ -123,11 +123,6 @@ def constant_integers(value: Value, what: str) -> list[int]:
     if value.constant is None:
         raise GraphError(f"its {what} are only known at run time. Make them constant")
     return [int(item) for item in value.constant.reshape(-1)]
-
-
-def shares_ties(step: Step) -> bool:
-    """Whether equal maxima divide a gradient. In a converted net each gets all of it, as where the net came from."""
-    return step.g.model.producer_name != "devplace" or metadata.SOURCE_TYPE not in step.node.metadata_props
 
 
 def spread_over_extremes(step: Step, is_extreme: Value, dy: Value, total: Callable[[Value], Value]) -> Value:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from devplace.autodiff.rules.common import expand_like, filled_like, masked, rule, shares_ties
+from devplace.autodiff.rules.common import expand_like, filled_like, masked, rule
 from devplace.errors import GraphError
 from devplace.graph import Size, Value
-from devplace.graph.derivatives import Gradients, Step
+from devplace.graph.derivatives import Gradients, Step, shares_ties
 from devplace.tensors import Array
 
 # Reading the gradient back by a table beats scattering it until the table is this many times longer than the indices.
