@@ -125,6 +125,11 @@ def command(
         Text, _ranks("--device", "DEVICE", "cuda gives each rank its own GPU. Default: the net's, or cpu.")
     ] = None,
     fallback: FallbackOption = None,
+    precision: Annotated[Text, _ranks("--precision", "NAME", "float32 (default), tf32 or float16.")] = None,
+    no_cuda_graphs: Annotated[bool, _ranks("--no-cuda-graphs", None, "Launch a GPU's kernels one by one.")] = False,
+    deterministic: Annotated[
+        bool, _ranks("--deterministic", None, "On a GPU, repeat a run bit for bit. It can be much slower.")
+    ] = False,
     threads: Annotated[Whole, _ranks("--threads", "N", "For each rank. Default: its share of the cores.")] = None,
     no_tuning: Annotated[bool, _ranks("--no-tuning", None, "On the CPU, run the graph without optimizing it.")] = False,
     checkpoint_every: Annotated[
@@ -164,6 +169,7 @@ def command(
     from devplace.training.restarts import check_restarts, with_restarts
 
     given = context.params | {"shuffle": not no_shuffle, "tuning": not no_tuning, "groups": _groups(groups or [])}
+    given["cuda_graphs"] = not no_cuda_graphs
     given["strategy_options"] = _pairs("--strategy-option", strategy_options or [])
     given["lengths"] = _pairs("--lengths", lengths or [])
     axes = {name: _number("--batch-axes", text) for name, text in _pairs("--batch-axes", batch_axes or []).items()}

@@ -34,7 +34,7 @@ class ProgressDisplay(contextlib.ExitStack):
 
         class Introduction(Callback):
             def on_start(self, run: "Run") -> None:
-                for name, fact in _conclusions(run.plan).items():
+                for name, fact in (_conclusions(run.plan) | _placement(run.train_step.placement)).items():
                     note(f"{name + ':':<12}{fact}")
 
         return Introduction()
@@ -114,7 +114,9 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
         "Optimizer": f"{plan['optimizer']} at a rate of {plan['lr']:g}",
         "Training mode": f"{plan['batch_norms']} batch norms, {plan['dropouts']} dropouts",
         "Graph": "optimized for the CPU" if plan["tuned"] else "plain",
-        "Parameters": "stay on the device" if plan["parameters_stay_on_device"] else "are updated on the host",
+        "Precision": plan["precision"],
+        "Parameters": "are updated on the host",
+        **_placement(plan),
         "Strategy": plan["strategy"],
         **({"Sparse": f"only the rows that a step reads of {_some(plan['sparse'])}"} if plan["sparse"] else {}),
         "Buckets": buckets or "none",
@@ -129,7 +131,7 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
     say_table(("WEIGHT", "SHAPE", "ROLE", "WHY"), (_row(weight, has_groups) for weight in plan["weights"]))
     if plan["on_cpu"]:
         say()
-        say_table(("ON THE CPU", "OUTPUT", "REASON"), (list(node.values()) for node in plan["on_cpu"]))
+        say_table(("ON THE CPU", "OUTPUT", "REASON"), ([x["type"], x["output"], _why(x)] for x in plan["on_cpu"]))
 
 
 def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
@@ -152,6 +154,28 @@ def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
             names = [[weight["name"], *weight["other_names"]][:2][-1] for weight in weights]
             facts[role.capitalize()] = f"{values:,} values in {_some(names)}"
     return facts
+
+
+def _placement(plan: Mapping[str, Any]) -> dict[str, str]:
+    """Nothing for a run on the CPU."""
+    if "transport" not in plan:
+        return {}
+    because = plan["parameters_on_host_because"]
+    facts = {"Parameters": f"are updated on the host, because {because}" if because else "stay on the device"}
+    if plan["transport"]:
+        facts["Exchange"] = f"through {plan['transport']}"
+    if (copied := plan["copied_bytes"]) is None:
+        return facts | {"On the CPU": "only a machine with the device can tell all of it, and what is copied"}
+    named = [f"{node['type']} {node['output']} ({', '.join(dict.fromkeys(node['nodes']))})" for node in plan["on_cpu"]]
+    named += [f"{plan['shape_nodes_on_cpu']:,} nodes that work out shapes"] * bool(plan["shape_nodes_on_cpu"])
+    more = f", and {copied['unsized']:,} copies whose sizes vary" * bool(copied["unsized"])
+    facts["On the CPU"] = "; ".join(named) or "nothing"
+    facts["Copied"] = f"{format_bytes(copied['up'])} up and {format_bytes(copied['down'])} down in a step{more}"
+    return facts | ({"Launch": "a CUDA graph is replayed"} if plan["cuda_graph"] else {})
+
+
+def _why(node: Mapping[str, Any]) -> str:
+    return WORDING.get()(node["reason"])
 
 
 def _layout(name: str, layout: Mapping[str, Any]) -> str:

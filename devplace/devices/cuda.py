@@ -39,8 +39,8 @@ class CudaGpu:
         """Float32 values in page-locked host memory. Give their address to `cudaFreeHost` in the end."""
         return np.ctypeslib.as_array((ctypes.c_float * count).from_address(self._make("cudaMallocHost", 4 * count)))
 
-    def new_stream(self) -> int:
-        return self._make("cudaStreamCreateWithFlags", _NON_BLOCKING)
+    def new_stream(self, *, is_blocking: bool = False) -> int:
+        return self._make("cudaStreamCreateWithFlags", 0 if is_blocking else _NON_BLOCKING)
 
     def new_event(self) -> int:
         return self._make("cudaEventCreateWithFlags", _NO_TIMING)
@@ -62,6 +62,10 @@ class CudaGpu:
             self._check("cudaStreamQuery", status)
         return status != _NOT_READY
 
+    def forget_error(self) -> None:
+        """CUDA keeps an error, and ONNX Runtime would blame its next kernel for it."""
+        self._runtime.cudaGetLastError()
+
     def _make(self, name: str, argument: int) -> int:
         made = ctypes.c_void_p()
         self.call(name, ctypes.byref(made), argument)
@@ -74,7 +78,6 @@ class CudaGpu:
 
     def _check(self, name: str, status: int) -> None:
         if status:
-            # CUDA keeps the error, and ONNX Runtime would blame its next kernel for it.
-            self._runtime.cudaGetLastError()
+            self.forget_error()
             reason = self._runtime.cudaGetErrorString(status).decode(errors="replace")
             raise DeviceError(f"{name} failed on cuda:{self.index}: {reason}. Run `devplace devices --check`.")

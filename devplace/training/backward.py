@@ -9,15 +9,18 @@ from typing import Any
 import numpy as np
 
 from devplace import tracing
-from devplace.data.loader import Batch
+from devplace.data.loader import Arrays, Batch
+from devplace.distributed import Outcome
+from devplace.distributed.strategy import squared_norm
 from devplace.errors import DataError, DevplaceWarning
 from devplace.runtime.ort import Tensor, warn_of_surprises
 from devplace.tensors import Array
 from devplace.training.losses import AROUND
 from devplace.training.objective.building import ACCURACY, COUNTS, MEANS
 from devplace.training.passes.dropout import PLACE
-from devplace.training.programs import PARAMETERS, Pipeline, Programs
+from devplace.training.programs import SEED, Pipeline, Programs
 from devplace.training.reports import Evaluation, Metric
+from devplace.training.scaling import LossScale
 from devplace.training.state import TrainState
 from devplace.training.task import Task
 
@@ -31,8 +34,23 @@ class Passes:
         self.is_counted = task.objective.is_counted
         """Whether the shares of the loss's means must be counted in each step, or follow from those of the samples."""
         self._has_warned = False
-        programs.attach(state)
+        self.loss_scale = 1.0
+        """The gradient comes out so many times too large."""
+        programs.attach(state, overlaps=state.overlaps)
         warn_of_surprises(*programs.get(programs.usual, is_training=True).programs)
+
+    def step(self, batches: Sequence[Batch], stop: bool, upcoming: Arrays | None) -> Outcome:
+        """Collective. `upcoming` is the batch that the next step is likely to begin with."""
+        size = total = 0
+        for batch in batches:
+            size, total = size + batch.size, total + batch.total
+        if scale := self._state.loss_scale:
+            self.loss_scale = scale.value
+        loss = self.gradient(batches, total)
+        with tracing.span("exchange and update"):
+            if scale and not self._state.is_resident and (skipped := self._unscale(scale, loss, stop)):
+                return skipped
+            return self._strategy.step(loss, stop, size / total)
 
     def gradient(self, batches: Sequence[Batch], total: int) -> float:
         """Collective. Fill the strategy's gradient with this rank's part of the step's. Gives its part of the loss."""
@@ -41,9 +59,7 @@ class Passes:
         shares = self._counted_shares(batches) if self.is_counted else [batch.size / total for batch in batches]
         loss, before = self._backward(batches[0], shares[0], 0), batches[0].total
         for batch, share in zip(batches[1:], shares[1:], strict=True):
-            earlier = self._strategy.gradient.copy()
-            loss += self._backward(batch, share, before)
-            self._strategy.gradient += earlier
+            loss += self._accumulated(batch, share, before)
             before += batch.total
         return loss
 
@@ -77,6 +93,20 @@ class Passes:
             {name: float(metric.finish(totals[name])) for name, metric in metrics.items()},
         )
 
+    def _unscale(self, scale: LossScale, loss: float, stop: bool) -> Outcome | None:
+        """Collective. The outcome of the step, if any rank's gradient has overflowed and all skip it."""
+        gradient, rows = self._strategy.gradient, self.programs.tables.rows() if self.programs.tables else []
+        for array in (gradient, *rows):
+            array *= 1 / self.loss_scale
+        is_finite = all(math.isfinite(squared_norm(array.reshape(-1))) for array in (gradient, *rows))
+        self._state.add_up(told := np.array([loss, stop, not is_finite], np.float64))
+        if not math.isfinite(loss) or scale.accepts(not told[2], self._strategy.steps):
+            return None  # No scale mends a loss, so the strategy reports that.
+        if self.programs.tables:
+            self.programs.tables.take_gradients()
+        self._strategy.steps += 1
+        return Outcome(float(told[0]), bool(told[1]))
+
     def _counted_shares(self, batches: Sequence[Batch]) -> list[Array]:
         nothing = np.zeros(self._task.objective.means)
         counts = np.array(
@@ -86,9 +116,15 @@ class Passes:
         self._state.add_up(totals)
         return list((counts / np.where(totals, totals, 1)).reshape(len(batches), *self.programs.seed.shape))
 
+    def _accumulated(self, batch: Batch, share: Any, before: int) -> float:
+        earlier = self._strategy.gradient.copy()
+        loss = self._backward(batch, share, before)
+        self._strategy.gradient += earlier
+        return loss
+
     def _backward(self, batch: Batch, share: Any, before: int) -> float:
         programs, statistics = self.programs, self._state.statistics
-        programs.seed[...] = share
+        programs.seed[...] = share * self.loss_scale
         if statistics.size:
             programs.next_statistics[...] = statistics
         with tracing.span("forward and backward", samples=batch.size):
@@ -96,9 +132,14 @@ class Passes:
         if programs.tables is not None:
             programs.tables.collect(values or {})
         if statistics.size:
-            self._state.take_statistics(programs.next_statistics, batch.size, synchronised=programs.synchronised)
+            statistics[...] = programs.next_statistics
+            self._state.note_statistics(batch.size, synchronised=programs.synchronised)
         if values is not None:
-            return float(programs.means @ programs.seed if programs.means.ndim else programs.means.item() * share)
+            return float(
+                programs.means @ np.broadcast_to(share, programs.means.shape)
+                if programs.means.ndim
+                else programs.means.item() * share
+            )
         self._strategy.gradient[...] = 0
         return 0.0
 
@@ -110,15 +151,18 @@ class Passes:
             if batch.total and (task.objective.gathers or (is_training and programs.synchronised)):
                 self._sit_out(programs.get(programs.usual, is_training=is_training, is_lone=is_lone))
             return None
-        values: dict[str, Any] = task.fed(batch.arrays)
+        values = self._fed(batch, is_training=is_training)
         pipeline = programs.get(tuple(map(_SHAPE, values.values())), is_training=is_training, is_lone=is_lone)
-        values[PARAMETERS] = self._state.flat_parameters
+        values[SEED] = programs.seed
         if task.dropouts:
             values[PLACE] = np.array([self._strategy.steps, before + batch.offset])
         if task.objective.gathers:
             values[AROUND] = np.array([batch.offset, batch.total - batch.offset - batch.size])
         pipeline.run(values, self._after_stage)
         return values
+
+    def _fed(self, batch: Batch, *, is_training: bool) -> dict[str, Any]:
+        return self._task.fed(batch.arrays)
 
     def _after_stage(self, pipeline: Pipeline, index: int, values: dict[str, Tensor]) -> None:
         if sums := pipeline.stages[index].sums:

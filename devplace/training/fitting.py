@@ -177,7 +177,7 @@ def _loop(
         for portion in portions:
             run.lr = state.updater.rate(run.step)
             reasons = signals.received is not None, portion.failure is not None, run.is_stop_asked
-            run.loss, stops = step.take(portion.batches, True in reasons)
+            run.loss, stops = step.take(portion.batches, True in reasons, portion.upcoming)
             run.step, run.epoch, run.ends_epoch = run.step + 1, position.epoch + 1, not portion.after.place
             for batch in portion.batches:
                 run.samples += batch.total

@@ -134,13 +134,6 @@ class Job:
     def generator_for(self, device: Device) -> Generator:
         return self.generator or default_generator(device)
 
-    def is_resident(self, strategy: Strategy, device: Device) -> bool:
-        """Whether the parameters stay on the device between steps."""
-        from devplace.training.optim.resident import can_run_on_device
-
-        is_plain = strategy.allows_resident and not self.settings.groups and not self.follows_net
-        return device != CPU and is_plain and can_run_on_device(self.optimizer)
-
 
 def _with_groups_of_samples(settings: Settings, groups: int, ranks: int) -> Settings:
     """So that batch norm takes its statistics over each of so many equal parts of a batch, on any number of ranks."""

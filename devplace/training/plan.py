@@ -4,15 +4,18 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from devplace.devices import CPU, FallbackList
-from devplace.distributed import Communicator
+from devplace.devices import CPU, Device, FallbackList
+from devplace.distributed import Communicator, Plan
+from devplace.errors import DeviceError
 from devplace.graph import metadata
 from devplace.graph.pins import pin_nodes
+from devplace.runtime.ort import providers
 from devplace.training.job import Job
 from devplace.training.objective.building import MEANS
 from devplace.training.optim.groups import groups_of
-from devplace.training.optim.updaters import sparse_weights
+from devplace.training.optim.updaters import plan_update, sparse_weights
 from devplace.training.passes.shapes import with_shapes
+from devplace.training.programs import has_own_memory
 from devplace.training.task import Task
 
 if TYPE_CHECKING:
@@ -99,13 +102,40 @@ def describe_ranks(
         for node, reason in pin_nodes(model, device, FallbackList(settings.fallback, device)).items()
         for facts in [node.metadata_props]
     }
-    return {
+    plan = {
         "ranks": ranks,
         "tuned": settings.tuning and device == CPU,
-        "parameters_stay_on_device": job.is_resident(strategy, device),
+        "precision": settings.precision,
+        "parameters_stay_on_device": False,
         "on_cpu": [{"type": kind, "output": name, "reason": reason} for (kind, name), reason in pinned.items()],
-        "strategy": exchange.summary,
         "sparse": tables,
+    }
+    if has_own_memory(device):
+        exchange, facts = _on_device(job, task, device, sizes[0], hosts, exchange)
+        plan |= facts
+    return plan | {
+        "strategy": exchange.summary,
         "buckets": list(exchange.buckets),
         "bytes_per_step": exchange.bytes_per_step,
     }
+
+
+def _on_device(
+    job: Job, task: Task, device: Device, size: int, hosts: Sequence[int], exchange: Plan
+) -> tuple[Plan, dict[str, Any]]:
+    """Loads the training graph, where the device is there, and allocates nothing for it."""
+    from devplace.training.device.programs import DevicePrograms
+
+    update = plan_update(job, task, device, 1, Communicator())
+    programs = DevicePrograms(task, job.settings, device, job.generator_for(device), 1, sum(hosts), update.tables)
+    packing = programs.packings(task.fed_shapes(task.batch if isinstance(task.batch, int) else size or 1))["parameters"]
+    resident = programs.mirror.resident_strategy(job, update.updater(packing), packing, None)
+    programs.divide(overlaps=resident is not None and resident.would_overlap(packing.size, hosts))
+    if resident is not None:
+        resident.bucket_starts = programs.ready_from or (0,)
+        exchange = resident.plan(packing.size, hosts)
+    try:
+        providers.require(device)
+    except DeviceError:
+        return exchange, programs.mirror.describe(hosts) | {"copied_bytes": None}
+    return exchange, programs.placement(programs.unbound(programs.usual_stages(), is_training=True), hosts)

@@ -10,7 +10,7 @@ import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import onnx_ir as ir
@@ -20,22 +20,24 @@ from devplace.autodiff import differentiate
 from devplace.devices import CPU, Device, Generator
 from devplace.errors import DevplaceWarning, GraphError
 from devplace.graph import Builder
-from devplace.runtime.ort import DeviceTensor, Program, Tensor, providers
-from devplace.tensors import Array, Dim
+from devplace.runtime.ort import Program, Tensor, providers
+from devplace.tensors import Dim
 from devplace.training.objective.building import ACCURACY, COUNTS, MEANS
+from devplace.training.packing import Packing, gradient_of
 from devplace.training.passes.dropout import apply_dropouts
 from devplace.training.passes.shapes import large_weights, with_shapes
 from devplace.training.passes.stages import Stage, cut_after, cut_at_sums
 from devplace.training.passes.statistics import train_nested_norms, update_statistics, updated
 from devplace.training.settings import Settings
-from devplace.training.state import Packing, TrainState
 from devplace.training.task import Task
-from devplace.tuning import TrainingGraph, rewrite_for_training
+from devplace.tuning import BatchStatistics, TrainingGraph, rewrite_for_training
 
 if TYPE_CHECKING:
+    from devplace.training.device.mirror import Mirror
+    from devplace.training.state import TrainState
     from devplace.training.tables import Tables
 
-PARAMETERS, _SEED = "training/parameters", "training/shares"
+SEED = "training/shares"
 _OVERLAPPED_STAGES, _MOST_PIPELINES = 4, 8
 _COPIED_UP_TO_BYTES = 64 << 10  # Copying so little is quicker than binding it anew.
 
@@ -50,15 +52,20 @@ class Form(NamedTuple):
     """For a single sample, from which some batch norms can take no statistics."""
 
 
-class Pipeline:
+class Pipeline(Protocol):
+    stages: Sequence[Stage]
+    programs: Sequence[Program]
+
+    def run(self, values: dict[str, Tensor], after: Callable[[Any, int, dict[str, Tensor]], None]) -> None:
+        """Adds each stage's outputs to `values`. Where there are several, it calls `after` with each one's number."""
+
+
+class HostPipeline:
     """One program for each stage. What is not in `memory` is fed to `run`, or handed from stage to stage."""
 
-    def __init__(
-        self, stages: Sequence[Stage], programs: Sequence[Program], memory: Mapping[str, Tensor], device: Device
-    ) -> None:
+    def __init__(self, stages: Sequence[Stage], programs: Sequence[Program], memory: Mapping[str, Tensor]) -> None:
         self.stages, self.programs = stages, programs
-        handed_on = {name for program in programs for name in program.inputs} - {n for s in stages for n in s.sums}
-        fed = {name: spec for name, spec in programs[0].inputs.items() if name not in memory and name != PARAMETERS}
+        fed = {name: spec for name, spec in programs[0].inputs.items() if name not in memory}
         self._buffers = {
             name: np.zeros(cast(tuple[int, ...], spec.shape), spec.dtype)
             for name, spec in fed.items()
@@ -68,14 +75,13 @@ class Pipeline:
         self._bindings = [
             program.bind(
                 {name: memory[name] for name in program.inputs if name in memory},
-                {name: memory.get(name, device if name in handed_on else CPU) for name in program.outputs},
+                {name: memory.get(name, CPU) for name in program.outputs},
             )
             for program in programs
         ]
         self._needed = [[name for name in program.inputs if name not in memory] for program in programs]
 
-    def run(self, values: dict[str, Tensor], after: Callable[["Pipeline", int, dict[str, Tensor]], None]) -> None:
-        """Adds each stage's outputs to `values`. Where there are several, it calls `after` with each one's number."""
+    def run(self, values: dict[str, Tensor], after: Callable[[Any, int, dict[str, Tensor]], None]) -> None:
         for name, buffer in self._buffers.items():
             buffer[...] = values[name]
         for index, binding in enumerate(self._bindings):
@@ -87,6 +93,9 @@ class Pipeline:
 
 class Programs:
     """Each is built when it is first needed. The one for the `usual` shapes decides the layouts of the parameters."""
+
+    alignment, is_on_device = 1, False
+    mirror: "Mirror | None" = None
 
     def __init__(
         self,
@@ -111,10 +120,8 @@ class Programs:
         self._fixes_sizes = not (self._has_sums or is_ragged) and (has_images or not has_lengths)
         self._needs_fixed_sizes = False
         self._changing = (*task.trainable.parameters, *task.trainable.statistics)
-        self._shared: dict[str, Tensor] = {
+        self._shared = {
             name: np.require(array, requirements=["C", "A"])
-            if device == CPU
-            else DeviceTensor.from_array(array, device)
             for name, array in large_weights(task.model).items()
             if name not in self._changing
         }
@@ -130,22 +137,34 @@ class Programs:
         self.usual, task = usual, self._task
         form = self._form(usual, is_training=True, is_lone=False)
         self._graphs[form] = self._forward(form)
-        return {
-            "parameters": Packing(task.shapes(self._dense), self._graphs[form].layouts),
-            "statistics": Packing(task.shapes(task.trainable.statistics)),
+        self.packed = {
+            "parameters": Packing(task.shapes(self._dense), self._graphs[form].layouts, self.alignment),
+            "statistics": Packing(task.shapes(task.trainable.statistics), None, self.alignment),
         }
+        return self.packed
 
-    def attach(self, state: TrainState) -> None:
-        self._state, packing = state, state.packings["parameters"]
+    def attach(self, state: "TrainState", *, overlaps: bool) -> None:
+        self._state, self.next_statistics = state, np.zeros_like(state.statistics)
+        self.divide(overlaps=overlaps)
+
+    def divide(self, *, overlaps: bool) -> None:
+        """Choose the stages. With `overlaps`, the exchange of a gradient begins before all of it is there."""
+        packing = self.packed["parameters"]
         self._has_sums |= self.synchronised
-        overlaps = state.strategy.overlaps and self._settings.accumulate == 1 and not self._has_sums
+        overlaps &= self._settings.accumulate == 1 and not self._has_sums
         groups: dict[int, list[str]] = {}
         for name, where in packing.slices.items():
             groups.setdefault(where.start // math.ceil(packing.size / _OVERLAPPED_STAGES) * overlaps, []).append(name)
         self._groups = list(groups.values())[::-1] or [[]]
         self.ready_from = [packing.slices[group[0]].start for group in self._groups] if len(groups) > 1 else []
         """After each stage of an overlapped step, where the finished part of the gradient begins."""
-        self.next_statistics = np.zeros_like(state.statistics)
+
+    def usual_stages(self) -> list[Stage]:
+        """What `get` would load for training on the usual shapes."""
+        try:
+            return self._training(self._form(self.usual, is_training=True, is_lone=False))
+        except GraphError:
+            return self._training(Form(self.usual, is_training=True))
 
     def get(self, shapes: Shapes, *, is_training: bool, is_lone: bool = False) -> Pipeline:
         # The usual form is its own key, which spares a small net's step the choice.
@@ -155,7 +174,7 @@ class Programs:
         if (pipeline := self._pipelines.get(form)) is not None:
             return pipeline
         try:
-            pipeline = self._training(form) if is_training else self._inference(form)
+            pipeline = self._load((self._training if is_training else self._inference)(form), is_training=is_training)
         except GraphError as error:
             if form.shapes == shapes:
                 raise
@@ -186,37 +205,36 @@ class Programs:
         task = self._task
         norms = task.trainable.batch_norms - (task.lone_value_norms if form.is_lone else frozenset())
         with tracing.span("build the forward graph"):
-            g = self._builder(form, [MEANS])
+            g = task.read_bytes(self._builder(form, [MEANS]), self._device)
             apply_dropouts(g, task.dropouts, self._generator)
             train_nested_norms(g, norms)
             return rewrite_for_training(
                 g.finish(),
                 self._dense,
-                tuned=self._settings.tuning and self._device == CPU,
+                tuned=self._settings.tuning and not self.is_on_device,
+                for_accelerator=self.is_on_device,
                 uses_batch_statistics=lambda node: node.outputs[0].name in norms,
                 synchronised=self.synchronised,
                 threads=self._threads or providers.default_threads() or os.cpu_count() or 1,
             )
 
-    def _training(self, form: Form) -> Pipeline:
-        forward, packings = self._graphs.pop(form, None) or self._forward(form), self._state.packings
-        gradients = {name: f"training/gradient of {name}" for name in packings["parameters"].slices}
+    def _training(self, form: Form) -> list[Stage]:
+        forward, packing = self._graphs.pop(form, None) or self._forward(form), self.packed["parameters"]
+        gradients = {name: gradient_of(name) for name in packing.slices}
         with tracing.span("differentiate"):
-            model = self._laid_out(forward.model, Packing(packings["parameters"].shapes, forward.layouts))
-            model = update_statistics(model, forward.statistics)
+            model = self._laid_out(forward.model, Packing(packing.shapes, forward.layouts))
+            model = self._with_statistics(model, forward.statistics)
             model, rows = self.tables.expose(model) if self.tables else (model, {})
-            model = self._flattened(differentiate(model, MEANS, gradients | rows, seed=_SEED))
-            if self.tables and self._settings.tuning and self._device == CPU:
+            model = differentiate(model, MEANS, gradients | rows, seed=SEED, for_accelerator=self.is_on_device)
+            if self.tables and self._settings.tuning and not self.is_on_device:
                 from devplace.training.passes.bags import sum_bags_by_rows
 
                 model = sum_bags_by_rows(model)
-        views = packings["parameters"].views(self._state.strategy.gradient)
-        memory = {gradients[name]: view for name, view in views.items()} | {MEANS: self.means, _SEED: self.seed}
-        memory |= {updated(name): view for name, view in packings["statistics"].views(self.next_statistics).items()}
+            model = self._finished(model, is_training=True)
         groups = [[gradients[name] for name in group] for group in self._groups]
-        return self._load(cut_at_sums(model) if self._has_sums else cut_after(model, groups), memory)
+        return cut_at_sums(model) if self._has_sums else cut_after(model, groups)
 
-    def _inference(self, form: Form) -> Pipeline:
+    def _inference(self, form: Form) -> list[Stage]:
         task = self._task
         outputs = [
             MEANS,
@@ -224,13 +242,13 @@ class Programs:
             *[ACCURACY] * task.objective.has_accuracy,
             *(task.outputs if task.for_metrics else ()),
         ]
-        plain = Packing(self._state.packings["parameters"].shapes)
-        model = self._flattened(self._laid_out(self._builder(form, outputs).finish(), plain))
-        return self._load(cut_at_sums(model) if self._has_sums else [Stage(model)], {})
+        plain = Packing(self.packed["parameters"].shapes)
+        model = self._finished(self._laid_out(self._builder(form, outputs).finish(), plain), is_training=False)
+        return cut_at_sums(model) if self._has_sums else [Stage(model)]
 
     def _laid_out(self, model: ir.Model, wanted: Packing) -> ir.Model:
         """Make a model that takes its parameters as `wanted` take them as the state has them."""
-        packing = self._state.packings["parameters"]
+        packing = self.packed["parameters"]
         if wanted.layouts == packing.layouts:
             return model
         g = Builder.from_model(model)
@@ -242,23 +260,36 @@ class Programs:
         model.graph.sort()
         return g.finish()
 
-    def _flattened(self, model: ir.Model) -> ir.Model:
-        """Not every device's memory can be sliced from outside, so the graph takes one tensor and slices it."""
-        if self._device == CPU:
-            return model
-        g, packing = Builder.from_model(model), self._state.packings["parameters"]
-        flat = g.input(PARAMETERS, np.float32, [packing.size])
-        for name, where in packing.slices.items():
-            old = g[name]
-            old.ir.replace_all_uses_with(flat.slice(0, where.start, where.stop).reshape(old.dims).ir)
-            model.graph.inputs.remove(old.ir)
-        model.graph.sort()
-        return g.finish()
+    def _with_statistics(self, model: ir.Model, norms: Sequence[BatchStatistics]) -> ir.Model:
+        return update_statistics(model, norms)
 
-    def _load(self, stages: Sequence[Stage], memory: Mapping[str, Array]) -> Pipeline:
-        flat = {"parameters": self._state.strategy.parameters, "statistics": self._state.statistics}
-        weights = {name: view for kind in flat for name, view in self._state.packings[kind].views(flat[kind]).items()}
+    def _finished(self, model: ir.Model, *, is_training: bool) -> ir.Model:
+        if self._settings.precision != "float16":
+            return model
+        from devplace.graph.float16 import with_float16_products
+
+        return with_float16_products(model, (*self._task.trainable.parameters, *self._shared))
+
+    def _load(self, stages: Sequence[Stage], *, is_training: bool) -> Pipeline:
+        strategy, (parameters, statistics) = self._state.strategy, self.packed.values()
+        memory = self._shared | self._tables | parameters.views(strategy.parameters)
+        memory |= statistics.views(self._state.statistics)
+        if is_training:
+            memory |= {gradient_of(name): view for name, view in parameters.views(strategy.gradient).items()}
+            memory |= {updated(name): view for name, view in statistics.views(self.next_statistics).items()}
+            memory |= {MEANS: self.means, SEED: self.seed}
         # The idle threads of one stage would take the cores from the next.
         load = partial(Program.of, threads=self._threads, fallback=self._settings.fallback, spin=len(stages) == 1)
-        programs = [load(stage.model, self._device, pooled=True) for stage in stages]
-        return Pipeline(stages, programs, {**self._shared, **self._tables, **weights, **memory}, self._device)
+        return HostPipeline(stages, [load(stage.model, self._device, pooled=True) for stage in stages], memory)
+
+
+def programs_for(task: Task, settings: Settings, device: Device, *others: Any) -> Programs:
+    if not has_own_memory(device):
+        return Programs(task, settings, device, *others)
+    from devplace.training.device.programs import DevicePrograms
+
+    return DevicePrograms(task, settings, device, *others)
+
+
+def has_own_memory(device: Device) -> bool:
+    return device != CPU

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
 
-from devplace.arguments import as_names, require, wrong_type
+from devplace.arguments import as_names, require, require_precision, wrong_type
 from devplace.errors import UsageError
 
 Loss = str | Callable[..., Any] | Mapping[str | Callable[..., Any], float]
@@ -64,6 +64,10 @@ class Settings:
         decay_factor: What it then multiplies the rate by.
         device: Such as `cuda`, which gives each rank its own GPU. The default is the model's, or the CPU.
         fallback: Globs for the operators that stay on the CPU.
+        precision: `float32`; `tf32`, which lets a GPU round the factors of products; or `float16` products with
+            float32 weights and a dynamic loss scale.
+        cuda_graphs: Whether a GPU replays a step of fixed shapes as a CUDA graph.
+        deterministic: Whether what a GPU would add in any order runs on the CPU, so that a run repeats bit for bit.
         tuning: Whether the graph is optimized for the CPU.
         threads: For each rank. The default is its share of the cores.
         strategy: How the ranks exchange gradients.
@@ -124,6 +128,9 @@ class Settings:
 
     device: str | None = None
     fallback: Sequence[str] = ()
+    precision: str = "float32"
+    cuda_graphs: bool = True
+    deterministic: bool = False
     tuning: bool = True
     threads: int | None = None
     strategy: str = "allreduce"
@@ -183,6 +190,7 @@ class Settings:
                 require(each.name, value, str if each.type is str else str | None, "a name")
             elif each.type in (int, float) or (each.type in (int | None, float | None) and value is not None):
                 object.__setattr__(self, each.name, _number(each.name, value))
+        require_precision(self.precision)
         if problem := next(self._problems(), None):
             raise UsageError(problem)
 

@@ -2,55 +2,25 @@
 
 import contextlib
 import copy
-import math
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from devplace.devices import Device
-from devplace.distributed import Communicator, Part, ReplicaStrategy, UpdateRule
+from devplace.distributed import Communicator, ReplicaStrategy, Strategy, UpdateRule
+from devplace.errors import DeviceError
 from devplace.tensors import Array
 from devplace.training.checkpoints import Apart, Checkpoint, require_finite
 from devplace.training.job import Job
 from devplace.training.optim.groups import Updater
-from devplace.training.optim.resident import ResidentParameters
-from devplace.tuning import Layout
+from devplace.training.packing import Packing
+from devplace.training.scaling import LossScale
 
 if TYPE_CHECKING:
-    from devplace.runtime.ort import Tensor
+    from devplace.training.device.mirror import Mirror
     from devplace.training.optim.following import NetUpdater
-
-
-class Packing:
-    """Where named arrays lie in one flat array. `shapes` are as the model stores them; a graph may want `layouts`."""
-
-    def __init__(self, shapes: Mapping[str, Any], layouts: Mapping[str, Layout] | None = None) -> None:
-        self.shapes, self.layouts = {name: list(shape) for name, shape in shapes.items()}, dict(layouts or {})
-        ends = list(accumulate(map(math.prod, shapes.values()), initial=0))
-        self.slices = {name: slice(start, stop) for name, start, stop in zip(shapes, ends, ends[1:], strict=False)}
-        self.size = ends[-1]
-
-    def axes(self, name: str) -> tuple[int, ...]:
-        return self.layouts[name].axes if name in self.layouts else tuple(range(len(self.shapes[name])))
-
-    def views(self, flat: Array) -> dict[str, Array]:
-        """Each array in its layout, contiguous."""
-        shapes = {name: [shape[axis] for axis in self.axes(name)] for name, shape in self.shapes.items()}
-        return {name: flat[where].reshape(shapes[name]) for name, where in self.slices.items()}
-
-    def as_stored(self, flat: Array) -> dict[str, Array]:
-        """Views with the model's order of axes."""
-        return {name: view.transpose(np.argsort(self.axes(name)).tolist()) for name, view in self.views(flat).items()}
-
-    def pack(self, arrays: Mapping[str, Array]) -> Array:
-        flat = np.empty(self.size, np.float32)
-        for name, view in self.as_stored(flat).items():
-            view[...] = arrays[name]
-        return flat
 
 
 class TrainState:
@@ -62,7 +32,9 @@ class TrainState:
         self.is_allocated = False
         self.seconds = 0.0
         self.notes: dict[str, Any] = {}
-        self.resident: ResidentParameters | None = None
+        self.loss_scale: LossScale | None = None
+        self._mirror: Mirror | None = None
+        """With one, the host's arrays are copies of the device's, and are as they were at the step `_downloaded_at`."""
         self._downloaded_at = 0
         self._viewed: dict[str, dict[str, Array]] = {}
 
@@ -86,31 +58,30 @@ class TrainState:
         names = (kind.removeprefix("slots/") for kind in kinds if kind != "parameters")
         return {name: _Arrays({}, partial(self._views, f"slots/{name}")) for name in names}
 
-    @property
-    def flat_parameters(self) -> "Tensor":
-        return self.strategy.parameters if self.resident is None else self.resident.tensors[0]
-
     def allocate(
         self,
         job: Job,
         communicator: Communicator,
-        device: Device,
         packings: Mapping[str, Packing],
         updater: "Updater | NetUpdater",
         run: Mapping[str, Any],
+        mirror: "Mirror | None" = None,
     ) -> None:
-        self.strategy, self.packings, self.updater = job.strategy(), packings, updater
+        self.loss_scale = LossScale(lambda: self.notes) if job.settings.precision == "float16" else None
+        resident = mirror and mirror.resident_strategy(job, updater, packings["parameters"], self.loss_scale)
+        self.strategy: Strategy = resident or job.strategy()
+        self.packings, self.updater, self._mirror, self.is_resident = packings, updater, mirror, bool(resident)
         self._optimizer, self._communicator, self._run = job.optimizer, communicator, run
-        self._device = device if job.is_resident(self.strategy, device) else None
         self.statistics = np.zeros(packings["statistics"].size, np.float32)
         # Each rank keeps its own statistics, which count in the consensus by the samples that it has seen.
         self.usual_samples: int | None = None
         self._samples_seen = 0
-        update = updater if self._device is None else self._update_resident
         size, slots = packings["parameters"].size, self._optimizer.state_names
-        # Like a device, an updater with arrays of its own is given the whole gradient on every rank. It clips that.
-        clip_norm, is_whole = None if updater.apart else job.settings.clip_norm, bool(self._device or updater.apart)
-        self.strategy.start(communicator, UpdateRule(size, slots, update, clip_norm, is_whole))
+        # An updater with arrays of its own is given the whole gradient on every rank. It clips that.
+        clip_norm, is_whole = None if updater.apart else job.settings.clip_norm, bool(updater.apart and not resident)
+        self.strategy.start(communicator, UpdateRule(size, slots, updater, clip_norm, is_whole))
+        # A gradient that the host must first download or unscale is not final when its stage ends.
+        self.overlaps = self.strategy.overlaps and (self.is_resident or not (mirror or self.loss_scale))
         self.is_allocated = True
 
     def add_up(self, array: Array) -> None:
@@ -119,20 +90,30 @@ class TrainState:
         with contextlib.nullcontext() if may_meet else self.strategy.consensus():
             self._communicator.allreduce(array)
 
-    def take_statistics(self, values: Array, samples: int, *, synchronised: bool) -> None:
+    def note_statistics(self, samples: int, *, synchronised: bool) -> None:
+        # After a pass. Where they are synchronised, a rank with no samples gets those of the others.
         self._samples_seen += samples
-        self.statistics[...] = self._mean(values, min(samples, 1)) if synchronised else values
+        if synchronised:
+            self._set_statistics(self._mean(self._own_statistics(), min(samples, 1)))
 
     @contextlib.contextmanager
     def consensus(self) -> Iterator[None]:
         # Collective. Inside the block, every rank has the one model that is evaluated and saved.
-        own = self.statistics.copy()
+        own = self._own_statistics().copy()
         with self.strategy.consensus():
-            self.statistics[...] = self._mean_statistics()
+            self._set_statistics(self._mean_statistics())
             try:
                 yield
             finally:
-                self.statistics[...] = own
+                self._set_statistics(own)
+
+    def leave_device(self) -> None:
+        # From then on the host's arrays are the state. Those of a device that has failed are not passed off as it.
+        if self._mirror is not None:
+            with contextlib.suppress(DeviceError):
+                self._download()
+                mirror, self._mirror = self._mirror, None
+                mirror.memory.free()
 
     def changed_weights(self) -> dict[str, Array]:
         # Tables are too large to copy, so they are valid only until the next step.
@@ -189,9 +170,20 @@ class TrainState:
         return self._viewed[name]
 
     def _download(self) -> None:
-        if self.resident is not None and self._downloaded_at != self.step:
-            self.resident.download()
+        if self._mirror is not None and self._downloaded_at != self.step:
+            self._own_statistics()
+            self._mirror.download_weights()
             self._downloaded_at = self.step
+
+    def _own_statistics(self) -> Array:
+        if self._mirror is not None:
+            self._mirror.download_statistics(self.statistics)
+        return self.statistics
+
+    def _set_statistics(self, values: Array) -> None:
+        self.statistics[...] = values
+        if self._mirror is not None:
+            self._mirror.upload_statistics(self.statistics)
 
     def _shapes(self) -> dict[str, dict[str, list[int]]]:
         return {kind: packing.shapes for kind, packing in self.packings.items()}
@@ -205,8 +197,9 @@ class TrainState:
             if arrays and (rows is None or len(rows) != ranks):
                 rows = np.tile(arrays["statistics"], (ranks, 1))
             self._communicator.scatter(rows, self.statistics)
-        if self._device is not None:
-            self.resident = ResidentParameters(self.strategy, self._optimizer, self._device)
+        if self._mirror is not None:
+            self._mirror.upload_statistics(self.statistics)
+            self._mirror.upload_weights()
             self._downloaded_at = self.step
 
     def _mean_statistics(self) -> Array:
@@ -220,10 +213,6 @@ class TrainState:
         weighted = np.append(values, 1).astype(np.float64) * (weight or 2.0**-60)
         self._communicator.allreduce(weighted)
         return np.array(weighted[:-1] / weighted[-1], np.float32)
-
-    def _update_resident(self, part: Part, step: int, updates: int) -> None:
-        assert self.resident is not None
-        self.resident.update(part.gradient, self.updater.rate(step), updates + 1)
 
 
 class _Arrays(Mapping[str, Array]):

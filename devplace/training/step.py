@@ -6,7 +6,7 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import onnx
@@ -32,15 +32,19 @@ from devplace.training.optim.groups import Updater
 from devplace.training.optim.schedules import depends_on_length
 from devplace.training.optim.updaters import plan_update
 from devplace.training.plan import describe_task
-from devplace.training.programs import Programs
+from devplace.training.programs import programs_for
 from devplace.training.reports import Evaluation, Measure, Metric
 from devplace.training.settings import Settings
 from devplace.training.state import TrainState
 from devplace.training.task import Task
 
+if TYPE_CHECKING:
+    from devplace.training.device.mirror import Mirror
+
 # Ranks may differ in these and still take the same steps. The loss is compared by its description.
-_LOCAL_SETTINGS = ("device", "fallback", "threads", "stall_seconds", "loss")
-_OF_THE_LOOP = "epochs batch_size shuffle checkpoint_every eval_every validation_split keep_best patience tensorboard"
+_LOCAL_SETTINGS = ("device", "fallback", "cuda_graphs", "threads", "stall_seconds", "loss")
+_OF_THE_LOOP = """epochs batch_size shuffle checkpoint_every checkpoint_seconds eval_every validation_split keep_best
+patience tensorboard"""
 
 
 class TrainStep:
@@ -69,7 +73,10 @@ class TrainStep:
     """The weights, the optimizer's state and the step."""
     source: Source
     communicator: Communicator
+    placement: dict[str, Any]
+    """Internal to devplace: on an accelerator, what stays on the host and what is copied."""
     _passes: Passes | None
+    _mirror: "Mirror | None"
 
     def __init__(
         self,
@@ -181,12 +188,13 @@ class TrainStep:
         """What was concluded about the model and the loss.
 
         Returns:
-            Plain data: the loss, and each weight with whether it is trained and why.
+            Plain data: the loss, and each weight with whether it is trained and why. On an accelerator also the
+            nodes `on_cpu`, and the `copied_bytes` of a step.
 
         Raises:
             UsageError: There has been no batch yet.
         """
-        return describe_task(self._job, self._started().task)
+        return describe_task(self._job, self._started().task) | self.placement
 
     def save(self, path: PathLike) -> None:
         """Write a checkpoint of the state, atomically. Rank 0 writes it.
@@ -261,8 +269,11 @@ class TrainStep:
             self.communicator.barrier()
 
     def close(self) -> None:
-        """Free the sessions. The state can still be read and saved."""
+        """Free the sessions and the device's memory. The state can still be read and saved."""
+        if self._mirror is not None:
+            self._mirror.stop()  # First, since freeing memory waits for an exchange that may never end.
         self._is_closed, self._passes = True, None
+        self.state.leave_device()
 
     def start(self, task: Task, size: int, steps: int | None, data: Mapping[str, Any], is_counted: bool = True) -> None:
         # Collective. `size` is this rank's usual number of samples, and `data` what a checkpoint records of them.
@@ -278,13 +289,18 @@ class TrainStep:
         task.warn_of_coupling(ranks, settings.accumulate)
         threads = settings.threads or (communicator.threads if ranks > 1 else None)
         update = plan_update(job, task, device, steps, communicator)
-        programs = Programs(task, settings, device, generator, threads, ranks, update.tables)
-        size = task.batch if isinstance(task.batch, int) else size or 1
-        packings = programs.packings(task.fed_shapes(size))
-        updater = update.updater(packings["parameters"])
-        self.task, waiting = task, self.state.waiting
-        self.state.allocate(job, communicator, device, packings, updater, json.loads(json.dumps(run, default=str)))
-        self._passes = Passes(task, programs, self.state)
+        programs = programs_for(task, settings, device, generator, threads, ranks, update.tables)
+        packings = programs.packings(task.fed_shapes(task.batch if isinstance(task.batch, int) else size or 1))
+        updater, record = update.updater(packings["parameters"]), json.loads(json.dumps(run, default=str))
+        self.task, waiting, self._mirror = task, self.state.waiting, programs.mirror
+        self.state.allocate(job, communicator, packings, updater, record, programs.mirror)
+        if programs.mirror is None:
+            self._passes = Passes(task, programs, self.state)
+        else:
+            from devplace.training.device.backward import DevicePasses
+
+            self._passes = passes = DevicePasses(task, programs, self.state)
+            self.placement = passes.placement(communicator.hosts)
         self._passes.is_counted &= is_counted
         if communicator.allgather(waiting is not None)[0]:
             self.load(waiting)
@@ -301,15 +317,10 @@ class TrainStep:
             programs.usual = usual if list(map(len, usual)) == list(map(len, programs.usual)) else programs.usual
         self.state.notes["shapes"] = self.communicator.allgather(programs.usual)
 
-    def take(self, batches: Sequence[Batch], stop: bool = False) -> tuple[float, bool]:
+    def take(self, batches: Sequence[Batch], stop: bool = False, upcoming: Arrays | None = None) -> tuple[float, bool]:
         # Collective. One update from batches that are fitted and placed. Gives the loss, and whether any rank stops.
         assert self._passes is not None
-        size = total = 0
-        for batch in batches:
-            size, total = size + batch.size, total + batch.total
-        loss = self._passes.gradient(batches, total)
-        with tracing.span("exchange and update"):
-            return self.state.strategy.step(loss, stop, size / total)
+        return self._passes.step(batches, stop, upcoming)
 
     def measure(self, batches: Iterable[Batch]) -> Evaluation:
         assert self._passes is not None
@@ -322,7 +333,7 @@ class TrainStep:
         self.source = job.open(as_released=as_released)
         self.state = TrainState(self.source.weights)
         self.ranks = Ranks(self.communicator.rank, self.communicator.size, self.state.add_up)
-        self._passes = None
+        self._passes, self._mirror, self.placement = None, None, {}
         self._exits = contextlib.ExitStack()
 
     def _started(self) -> Self:

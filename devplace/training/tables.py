@@ -87,6 +87,10 @@ class Tables:
             for pieces, piece in zip(self._pieces.values(), rows, strict=True):
                 pieces += [piece] if piece.ids.size else []
 
+    def rows(self) -> list[Array]:
+        """The values that were collected, which may be changed in place."""
+        return [piece.values for pieces in self._pieces.values() for piece in pieces]
+
     def take_gradients(self) -> dict[Key, Slices]:
         """The step's, in the order of its samples, with the ids as a vector."""
         gradients = {}

@@ -71,24 +71,11 @@ def test_each_rank_opens_its_own_gpu_and_a_placed_net_partitions_as_planned(tmp_
 
 
 def test_a_convolutional_nets_training_graph_lies_on_cuda_but_for_its_pins():
-    # The stand-in libraries have no cuDNN, so this stops before the first step.
     script = """if True:
-        import json, sys, tempfile, devplace
-        from devplace.training.programs import Pipeline
-
-        def report(program):
-            [session] = program.programs
-            print(json.dumps(session.assignment.to_json()))
-            sys.exit()
-
-        Pipeline.run = lambda program, *_: report(program)
-        with tempfile.TemporaryDirectory() as folder:
-            devplace.Trainer(*sys.argv[1:], device="cuda", fallback=["MaxPool"]).fit(folder)"""
-    assignment = run_over_cuda_stub(script, DIGITS, DIGITS / "train.npz")
-    on_cpu = [node for node in assignment["nodes"] if node["actual"] == "cpu"]
-    assert {node["source"] for node in on_cpu} == {"MaxPool 'pool2'"}
-    assert assignment["differences"] == []
-    assert assignment["actual"]["cuda:0"] > 50
+        import json, sys, devplace
+        print(json.dumps(devplace.Trainer(*sys.argv[1:], device="cuda", fallback=["MaxPool"]).plan()))"""
+    plan = run_over_cuda_stub(script, DIGITS, DIGITS / "train.npz")
+    assert [(node["type"], node["output"]) for node in plan["on_cpu"]] == [("MaxPool", "pool2")]
 
 
 def test_a_placed_net_names_the_device_unless_another_is_asked_for(tmp_path):

@@ -7,11 +7,14 @@ from devplace.devices import CPU
 from devplace.distributed import Communicator
 from devplace.errors import UsageError
 from devplace.training import Settings
+from devplace.training.device.memory import GRADIENT, DeviceMemory
+from devplace.training.device.mirror import Mirror
+from devplace.training.device.updates import device_update
 from devplace.training.job import Job
 from devplace.training.optim.groups import Group, Updater
-from devplace.training.optim.resident import can_run_on_device
 from devplace.training.optim.schedules import schedule
-from devplace.training.state import Packing, TrainState
+from devplace.training.packing import Packing
+from devplace.training.state import TrainState
 from tests.support.training_plugins import MaskedDescent, SignDescent
 
 DECAY = 0.1
@@ -46,12 +49,11 @@ CASES = {
 }
 
 
-def started(options, weights, rate, resident=False):
+def started(options, weights, rate, mirror=None):
     job = Job("net", None, None, (), None, None, options)
-    job.is_resident = lambda *_: resident
-    packings = {"parameters": Packing({"w": weights.shape}), "statistics": Packing({})}
+    packings = {"parameters": Packing({"w": weights.shape}, alignment=64), "statistics": Packing({})}
     state, updater = TrainState({}), Updater(job.optimizer, 1.0, rate, {0: Group(1.0, job.settings.weight_decay)})
-    state.allocate(job, Communicator(), CPU, packings, updater, {})
+    state.allocate(job, Communicator(), packings, updater, {}, mirror)
     state.start_from({"w": weights})
     return state.strategy, state
 
@@ -63,9 +65,13 @@ def test_an_optimizer_follows_its_formula(name, resident):
     random = np.random.default_rng(0)
     expected, state = random.standard_normal(70_001), {}  # More than one block.
     settings = {**options, "weight_decay": DECAY, "epsilon": 1e-3}
-    strategy, trained = started(settings, expected, lambda step: 0.1 / (step + 1), resident)
+    mirror = Mirror(DeviceMemory(CPU, replays=False)) if resident else None
+    strategy, trained = started(settings, expected, lambda step: 0.1 / (step + 1), mirror)
     for count in range(1, 5):
-        gradient = strategy.gradient[...] = random.standard_normal(len(expected))
+        gradient = strategy.gradient[: len(expected)] = random.standard_normal(len(expected))
+        if resident:
+            mirror.memory.upload(GRADIENT, strategy.gradient)
+            strategy.update.record(strategy.steps, strategy.updates)
         strategy.step(0.0)
         expected = formula(expected, gradient, state, 0.1 / count, count)
     np.testing.assert_allclose(trained.weights["w"], expected, atol=2e-5)
@@ -74,15 +80,19 @@ def test_an_optimizer_follows_its_formula(name, resident):
 def test_an_idle_weights_velocity_never_becomes_denormal():
     strategy, _ = started({"momentum": 0.9}, np.ones(1), lambda step: 0.1)
     for step in range(1100):
-        strategy.gradient[...] = step == 0
+        strategy.gradient[0] = step == 0
         strategy.step(0.0)
         assert not 0 < strategy.slots[0][0] < np.finfo(np.float32).tiny
     assert strategy.parameters[0] == pytest.approx(0, abs=1e-5)
 
 
 def test_only_plain_arithmetic_runs_on_a_device():
-    assert can_run_on_device(SignDescent(Settings()))
-    assert not can_run_on_device(MaskedDescent(Settings()))
+    def update(kind):
+        updater = Updater(kind(Settings()), 1.0, lambda step: 1.0, {0: Group(1.0, 0.0)})
+        return device_update(updater, (), Packing({"w": [64]}), scales=False)
+
+    assert not isinstance(update(SignDescent), str)
+    assert "more than element-wise" in update(MaskedDescent)
 
 
 @pytest.mark.parametrize(

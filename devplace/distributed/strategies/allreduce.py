@@ -18,12 +18,18 @@ class Allreduce(Strategy):
 
     compression: str = "none"
     """"fp16" halves what is sent between hosts."""
+    transport: str | None = None
+    """Between GPUs: "nccl", "mpi" for a CUDA-aware one, "host", or "auto" for the first of these that works."""
 
     allows_resident = True
 
     def __post_init__(self) -> None:
         if self.compression not in ("none", "fp16"):
             raise UsageError(f"allreduce has no compression {self.compression!r}. Choose none or fp16.")
+        if self.transport is not None:
+            from devplace.distributed.transports import candidates
+
+            candidates(self.transport)
 
     def allocate(self) -> None:
         size, resident = self.optimizer.size, self.optimizer.resident

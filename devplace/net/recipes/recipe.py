@@ -110,4 +110,5 @@ def run(instructions: Sequence[Instruction], values: dict[int, Array], rates: Ma
             ) from error
         results = [operands[place] for place in changes] or (result if len(outputs) > 1 else [result])
         for number, array in zip(outputs, results, strict=True):
-            values[number] = np.asarray(array * rates[number] if number in rates else array)
+            value = array * rates[number] if number in rates else array
+            values[number] = np.asarray(value) if np.isscalar(value) else value  # It may stand in for an array.

@@ -324,7 +324,8 @@ def power(x: Array, *, exponent: float) -> Array:
 def _binary(function: np.ufunc) -> Callable[..., Array]:
     def apply(a: Array, b: Array, *, axis: int = -1) -> Array:
         is_aligned = axis >= 0 and b.size > 1
-        return np.asarray(function(a, b.reshape(b.shape + (1,) * (a.ndim - axis - b.ndim)) if is_aligned else b))
+        result: Array = function(a, b.reshape(b.shape + (1,) * (a.ndim - axis - b.ndim)) if is_aligned else b)
+        return result
 
     return apply
 

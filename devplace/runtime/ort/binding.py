@@ -1,6 +1,7 @@
 """A program's inputs and outputs, tied to memory that the caller owns."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,9 @@ class Binding:
     memory that is bound twice. A binding serves one thread at a time.
     """
 
-    def __init__(self, session: Any, plan: ModelPlan, device: Device) -> None:
-        self._session, self._plan, self._device = session, plan, device
+    def __init__(self, session: Any, plan: ModelPlan, device: Device, on_device: Collection[str]) -> None:
+        """`on_device` names the inputs that the session reads in the memory of the device."""
+        self._session, self._plan, self._device, self._on_device = session, plan, device, on_device
         self._guard = providers.guard(device)
         self._ort = session.io_binding()
         self._inputs: dict[str, Tensor] = {}
@@ -50,10 +52,13 @@ class Binding:
             raise self._plan.failure(error, self._device) from error
         return self
 
-    def run(self, inputs: Mapping[str, Tensor] | None = None) -> dict[str, Any]:
+    def run(
+        self, inputs: Mapping[str, Tensor] | None = None, *, waits: bool = True, trims: bool = False
+    ) -> dict[str, Any]:
         """Run with these further inputs, of any shape and layout, and give the outputs that have no buffer.
 
-        They are new arrays, or new DeviceTensors where they were bound to an accelerator.
+        They are new arrays, or new DeviceTensors where they were bound to an accelerator. Without `waits`, a GPU may
+        still be at work. With `trims`, its arena then gives back the memory that is not in use.
         """
         try:
             with self._guard:
@@ -64,12 +69,24 @@ class Binding:
                 # Or ONNX Runtime would write over what the last run returned.
                 for name, device in self._allocated.items():
                     self._ort.bind_output(name, *memory_of(device))
-                self._session.run_with_iobinding(self._ort)
+                options = None if waits and not trims else _run_options(waits, self._device.index if trims else None)
+                self._session.run_with_iobinding(self._ort, options)
                 return self._collect() if self._allocated or self._echoed else {}
         except DataError:
             raise
         except Exception as error:
             raise self._plan.failure(error, self._device) from error
+
+    def release(self, inputs: Collection[str]) -> None:
+        """Let go of these inputs, and of the outputs that the last run allocated."""
+        kept = {name: tensor for name, tensor in self._inputs.items() if name not in inputs}
+        with self._guard:
+            for name, device in self._allocated.items():
+                self._ort.bind_output(name, *memory_of(device))
+            if len(kept) < len(self._inputs):
+                self._ort.clear_binding_inputs()
+                self._inputs, self._copied_inputs = {}, {}
+                self.bind(kept)
 
     def _feed(self, inputs: Mapping[str, Tensor]) -> None:
         for name, tensor in inputs.items():
@@ -84,8 +101,9 @@ class Binding:
     def _bind_input(self, name: str, tensor: Tensor) -> None:
         value = self._value(name, tensor, self._plan.inputs, "input")
         self._inputs[name] = tensor
-        if self._device == CPU:
+        if self._device == CPU or (name in self._on_device and value.device_name() != "cpu"):
             self._ort.bind_ortvalue_input(name, value)
+            self._copied_inputs.pop(name, None)
         else:
             # An input that a node on the other side reads is copied when it is bound, not when it is read.
             self._copied_inputs[name] = value
@@ -136,6 +154,15 @@ class Binding:
             else:
                 target[...] = echo
         return results
+
+
+@functools.cache
+def _run_options(waits: bool, trimmed_gpu: int | None) -> Any:
+    options = ort.RunOptions()
+    options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
+    if trimmed_gpu is not None:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{trimmed_gpu}")
+    return options
 
 
 def _spec(name: str, specs: Mapping[str, TensorSpec], role: str) -> TensorSpec:

@@ -67,8 +67,12 @@ class ModelPlan:
     def failure(self, error: Exception, device: Device) -> RunError:
         """An error of a run, with a remedy."""
         message, remedy = plain_message(error), "Check the inputs' shapes and values."
-        if "Failed to allocate" in message or "bad_alloc" in message:
+        if claim := failing_node(error)[0].partition(" checks that ")[2]:
+            message = f"it requires that {claim}"
+        elif "Failed to allocate" in message or "bad_alloc" in message:
             remedy = "Use a smaller input or batch."
+        elif "requires f16" in message:
+            remedy = 'This device has no float16: use `precision="float32"`.'
         elif device != CPU and "NOT_IMPLEMENTED" in str(error):
             remedy = f"Keep it on the CPU with `fallback=`. {backend_of(device).remedy}".strip()
         return RunError(f"{self.culprit(error)} failed: {message}. {remedy}")

@@ -62,10 +62,10 @@ def _first_name(values: Sequence[ir.Value | None]) -> str:
 
 
 def _specs(values: Iterable[ir.Value]) -> dict[str, TensorSpec]:
-    return {value.name or "": _spec(value) for value in values}
+    return {value.name or "": spec_of(value) for value in values}
 
 
-def _spec(value: ir.Value) -> TensorSpec:
+def spec_of(value: ir.Value) -> TensorSpec:
     if not isinstance(value.type, ir.TensorType) or value.type.dtype == ir.DataType.UNDEFINED:
         return TensorSpec(np.dtype(object), None)
     if value.shape is None:

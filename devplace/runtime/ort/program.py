@@ -28,7 +28,12 @@ if TYPE_CHECKING:
     import onnx
     import onnx_ir as ir
 
+    from devplace.runtime.ort.crossings import Crossings
+
 _LEGACY_STREAM = 1
+_LARGEST_GROWTH_BYTES = 256 << 20
+# Other providers may compile nodes, and such a graph cannot be saved.
+_SAVES_ITS_GRAPH = ("cuda", "webgpu")
 # Fusions that run before nodes are given to devices, and so ignore pins; by the operators that each one merges.
 _EARLY_FUSIONS = {
     "ConvAddFusion": ("Conv", "Add"),
@@ -60,9 +65,11 @@ class SessionSettings:
     """Idle threads poll for work, which is faster unless other processes need the cores."""
     cuda_stream: int | None = None
     pooled: bool = False
-    """Its working memory on the host comes from one pool of the process. That suits sessions that take turns."""
+    """Its working memory comes from one pool of the process. That suits sessions that take turns, on one stream."""
     precision: str = "float32"
-    """Only with `tf32` may a GPU round the factors of float32 products. A graph for `float16` has its own casts."""
+    """Unless it is `float32`, a GPU may round the factors of products to TF32. A `float16` graph has its own casts."""
+    deterministic: bool = False
+    """Kernels that add in an order of their own give way to slower ones, where ONNX Runtime has these."""
 
     def __post_init__(self) -> None:
         require_precision(self.precision)
@@ -106,6 +113,9 @@ class Program:
         if trace:
             trace.collect_at_end(lambda: profiles.collect(self._session, plan, trace))
         self._placed = None if self.device == CPU else self._read_placement()
+        self.inputs_on_device = frozenset[str]() if self.device == CPU else self._on_device("input")
+        self.crossings: Crossings | None = None
+        """Known for a pooled program on a built-in accelerator."""
 
     @classmethod
     def of(
@@ -118,14 +128,26 @@ class Program:
         spin: bool = True,
         pooled: bool = False,
         precision: str = "float32",
+        deterministic: bool = False,
+        cuda_stream: int | None = None,
     ) -> "Program":
         """Load `model`, which is left as it is. Its pins hold, and `fallback` adds more. See SessionSettings."""
         from devplace.runtime.ort.preparation import prepare, serialized
 
-        settings = SessionSettings(providers.require(device), threads, spin, pooled=pooled, precision=precision)
+        settings = SessionSettings(
+            providers.require(device), threads, spin, cuda_stream, pooled, precision, deterministic
+        )
         pinned, plan = prepare(model, settings.device, fallback)
         with serialized(pinned) as content:
-            return cls(content, plan, settings)
+            if not pooled or settings.device.kind not in _SAVES_ITS_GRAPH:
+                return cls(content, plan, settings)
+            from devplace.runtime.ort.crossings import Crossings
+
+            with tempfile.TemporaryDirectory(prefix="devplace-", ignore_cleanup_errors=True) as folder:
+                self = cls(content, plan, settings, save_optimized=(saved := Path(folder, "model.onnx")))
+                on_host = plan.inputs.keys() - self.inputs_on_device, plan.outputs.keys() - self._on_device("output")
+                self.crossings = Crossings.read(saved, *on_host)
+            return self
 
     @functools.cached_property
     def assignment(self) -> Assignment:
@@ -145,21 +167,24 @@ class Program:
         self, inputs: Mapping[str, Tensor] | None = None, outputs: Mapping[str, Tensor | Device] | None = None
     ) -> Binding:
         """A binding to this memory, which can be run any number of times. A program may have many."""
-        return Binding(self._session, self.plan, self.device).bind(inputs, outputs)
+        return Binding(self._session, self.plan, self.device, self.inputs_on_device).bind(inputs, outputs)
 
     def _load(self, content: bytes | Path, options: Any, settings: SessionSettings) -> Any:
         backend = backend_of(self.device)
         pinned = {node.op_type for node in self.plan.nodes if node.reason}
         if pinned:
             options.add_session_config_entry("session.layer_assignment_settings", "cpu(=cpu)")
+        disabled = [name for name, merged in _EARLY_FUSIONS.items() if pinned.intersection(merged)]
+        # It would turn many Slices of one tensor into a Split that has more outputs than a device's kernel can take.
+        disabled += ["GatherSliceToSplitFusion"] * (settings.pooled and self.device != CPU)
         try:
             session = ort.InferenceSession(
                 content,
                 options,
-                providers.attach(options, self.device, _cuda_options(settings)),
+                providers.attach(options, self.device, _cuda_options(settings, self.plan)),
                 enable_fallback=False,
                 read_config_from_model=False,
-                disabled_optimizers=[name for name, merged in _EARLY_FUSIONS.items() if pinned.intersection(merged)],
+                disabled_optimizers=disabled,
             )
         except Exception as error:
             raise RunError(
@@ -172,6 +197,11 @@ class Program:
                 f"{backend.remedy or 'Check its libraries.'} Or choose the device cpu."
             )
         return session
+
+    def _on_device(self, role: str) -> frozenset[str]:
+        values, places = (getattr(self._session, f"get_{role}{what}")() for what in ("s", "_memory_infos"))
+        pairs = zip(values, places, strict=True)
+        return frozenset(value.name for value, place in pairs if place.name not in ("Cpu", "CudaPinned"))
 
     def _read_placement(self) -> dict[str, str]:
         device = str(self.device)
@@ -206,10 +236,14 @@ def _keep_for_ever(ort_session: object) -> None:
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(ort_session))
 
 
-def _cuda_options(settings: SessionSettings) -> dict[str, str]:
+def _cuda_options(settings: SessionSettings, plan: ModelPlan) -> dict[str, str]:
     if backend_of(settings.device).provider != providers.CUDA_PROVIDER:
         return {}
-    options = {"use_tf32": str(int(settings.precision == "tf32"))}
+    # Without TF32, ONNX Runtime also keeps convolutions in float16 off the tensor cores.
+    needs_tf32 = settings.precision == "float16" and any(node.op_type.startswith("Conv") for node in plan.nodes)
+    options = {"use_tf32": str(int(settings.precision == "tf32" or needs_tf32))}
+    if settings.deterministic:
+        options["cudnn_conv_algo_search"] = "HEURISTIC"
     if settings.cuda_stream is not None:
         # ONNX Runtime takes 0 for no stream, so the default stream goes by its other name.
         options |= {"has_user_compute_stream": "1", "user_compute_stream": str(settings.cuda_stream or _LEGACY_STREAM)}
@@ -224,8 +258,14 @@ def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | 
     if settings.device != CPU:
         entries["session.record_ep_graph_assignment_info"] = "1"
     if settings.pooled:
-        _register_pool()
+        _register_pool(CPU)
         entries["session.use_env_allocators"] = "1"
+    if settings.pooled and settings.device.kind == "cuda":
+        _register_pool(settings.device)
+        # So the pool holds nothing that outlasts a run.
+        entries["session.use_device_allocator_for_initializers"] = "1"
+        options.enable_mem_reuse = False  # Or a dead tensor's memory is held until another of its shape needs it.
+    options.use_deterministic_compute = settings.deterministic
     if optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if save_optimized:
@@ -238,6 +278,11 @@ def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | 
 
 
 @functools.cache
-def _register_pool() -> None:
-    host = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
-    ort.create_and_register_allocator(host, None)
+def _register_pool(device: Device) -> None:
+    name = "Cpu" if device == CPU else "Cuda"
+    memory = ort.OrtMemoryInfo(name, ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, device.index, ort.OrtMemType.DEFAULT)
+    if device == CPU:
+        ort.create_and_register_allocator(memory, None)
+    else:
+        growth = ort.OrtArenaCfg({"max_power_of_two_extend_bytes": _LARGEST_GROWTH_BYTES})
+        ort.create_and_register_allocator_v2(providers.CUDA_PROVIDER, memory, {"device_id": str(device.index)}, growth)

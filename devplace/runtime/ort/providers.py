@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from devplace.devices import Backend, Device, backend_of
+from devplace.devices.cuda import CudaGpu
 from devplace.errors import DeviceError
 from devplace.runtime.ort.engine import ort, plain_message
 
@@ -90,6 +91,11 @@ def attach(options: Any, device: Device, extra: Mapping[str, str]) -> list[tuple
         options.add_provider_for_devices([_plugin_devices(backend)[device.index]], settings)
         return None
     return list({backend.provider: settings, CPU_PROVIDER: {}}.items())
+
+
+@functools.cache
+def cuda_gpu(device: Device) -> CudaGpu:
+    return CudaGpu(_cuda_library(), device.index)
 
 
 def guard(device: Device) -> contextlib.AbstractContextManager[Any]:

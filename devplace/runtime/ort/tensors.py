@@ -1,8 +1,9 @@
 """Tensors that stay in a device's memory between runs."""
 
+import contextlib
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from devplace.tensors import Array, DType, TensorSpec
 _OWN_MEMORY = ("cuda", "webgpu", "cann", "dml")
 _DTYPES = {"tensor(float)": "float32", "tensor(double)": "float64"}
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
+_DLPACK_KINDS = {"i": 0, "u": 1, "f": 2, "b": 6}
 
 
 class _DLTensor(ctypes.Structure):
@@ -28,7 +30,9 @@ class _DLTensor(ctypes.Structure):
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
         ("ndim", ctypes.c_int32),
-        ("dtype", ctypes.c_uint32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.c_void_p),
     )
@@ -50,9 +54,10 @@ class DeviceTensor:
     On the CPU and on CUDA, other libraries can share its memory through DLPack, as with `torch.from_dlpack`.
     """
 
-    __slots__ = ("device", "dtype", "ort_value", "shape")
+    __slots__ = ("_owner", "device", "dtype", "ort_value", "shape")
 
-    def __init__(self, ort_value: Any, device: Device) -> None:
+    def __init__(self, ort_value: Any, device: Device, owner: object = None) -> None:
+        self._owner = owner
         self.ort_value = ort_value
         """The `onnxruntime.OrtValue` that holds the data."""
         self.device = device
@@ -81,7 +86,7 @@ class DeviceTensor:
         if array.dtype.kind not in "biuf" or not array.dtype.isnative:
             raise DataError(f"an array of {array.dtype} cannot be kept on {device}. Convert it to numbers.")
         try:
-            with providers.guard(device), tracing.span("to device", "copy", bytes=array.nbytes):
+            with _copying(device, "to device", array.nbytes):
                 return cls(ort.OrtValue.ortvalue_from_numpy(array, *memory_of(device)), device)
         except Exception as error:
             raise DeviceError(
@@ -137,6 +142,20 @@ class DeviceTensor:
         """
         return cls.from_array(np.zeros(shape, dtype), device)
 
+    @classmethod
+    def at(cls, address: int, shape: Sequence[int], dtype: DTypeLike, device: Device, owner: object) -> "DeviceTensor":
+        """Internal to devplace: a tensor over CUDA memory, which is valid for as long as `owner` lives."""
+        capsule, dtype = ort.OrtValue.ortvalue_from_numpy(np.zeros(1)).__dlpack__(), np.dtype(dtype)
+        described = _capsule_content(capsule, b"dltensor").contents
+        described.device[:] = _DLPACK_CUDA, device.index
+        described.kind, described.bits = _DLPACK_KINDS[dtype.kind], 8 * dtype.itemsize
+        return cls(_narrowed(capsule, address, shape), device, owner)
+
+    @property
+    def address(self) -> int:
+        """Internal to devplace: of its first element."""
+        return int(self.ort_value.data_ptr())
+
     @property
     def nbytes(self) -> int:
         """The size of its content."""
@@ -163,12 +182,9 @@ class DeviceTensor:
         """
         if min((offset, *shape)) < 0 or offset + math.prod(shape) > math.prod(self.shape):
             raise DataError(f"{self!r} has no part of the shape {list(shape)} at {offset}. Choose one within it.")
-        # ONNX Runtime has no views, but takes a capsule of its own back after it was narrowed.
-        capsule, sizes = self.__dlpack__(), (ctypes.c_int64 * len(shape))(*shape)
-        described = _capsule_content(capsule, b"dltensor").contents
-        described.data = (described.data or 0) + int(offset) * self.dtype.itemsize
-        described.ndim, described.shape, described.strides = len(shape), sizes, None
-        return DeviceTensor(ort.OrtValue.from_dlpack(capsule), self.device)
+        capsule = self.__dlpack__()
+        address = self.address + int(offset) * self.dtype.itemsize
+        return DeviceTensor(_narrowed(capsule, address, shape), self.device, self._owner)
 
     def numpy(self) -> Array:
         """Copy it to the host.
@@ -176,7 +192,7 @@ class DeviceTensor:
         Returns:
             A new array.
         """
-        with providers.guard(self.device), tracing.span("to host", "copy", bytes=self.nbytes):
+        with _copying(self.device, "to host", self.nbytes):
             array: Array = self.ort_value.numpy()
         return array.copy() if self.ort_value.device_name() == "cpu" else array
 
@@ -191,7 +207,7 @@ class DeviceTensor:
         """
         if (array.dtype, array.shape) != (self.dtype, self.shape):
             raise DataError(f"cannot copy {TensorSpec.of(array)} into {self!r}. Give the same dtype and shape.")
-        with providers.guard(self.device), tracing.span("to device", "copy", bytes=array.nbytes):
+        with _copying(self.device, "to device", array.nbytes):
             self.ort_value.update_inplace(array)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Array:
@@ -215,6 +231,21 @@ class DeviceTensor:
 
 
 Tensor = Array | DeviceTensor
+
+
+def _narrowed(capsule: Any, address: int, shape: Sequence[int]) -> Any:
+    """ONNX Runtime has no views, but takes a capsule of its own back after it was pointed elsewhere."""
+    described, sizes = _capsule_content(capsule, b"dltensor").contents, (ctypes.c_int64 * len(shape))(*shape)
+    described.data, described.ndim, described.shape, described.strides = address, len(shape), sizes, None
+    return ort.OrtValue.from_dlpack(capsule)
+
+
+@contextlib.contextmanager
+def _copying(device: Device, direction: str, nbytes: int) -> Iterator[None]:
+    if device.kind == "cuda":  # ONNX Runtime copies on the default stream of whichever GPU the thread has selected.
+        providers.cuda_gpu(device).select()
+    with providers.guard(device), tracing.span(direction, "copy", bytes=nbytes):
+        yield
 
 
 def as_tensor(value: Any) -> Tensor:

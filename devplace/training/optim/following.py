@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from devplace.net.saved_blobs import write_checkpoint
 from devplace.net.versions import net_effects
 from devplace.tensors import Array
 from devplace.training.model.weights import listed
-from devplace.training.state import Packing
+from devplace.training.packing import Packing
 from devplace.training.tables import Tables, lookups, source_of
 from devplace.training.task import Task
 
@@ -128,6 +128,36 @@ class NetUpdater:
             run(recipe.instructions, values, self._rates(step, values))
         homes = ((self._values.get(recipe.stored.get(blob, -1)), values[n]) for blob, n in recipe.results.items())
         for home, value in [(home, value.copy()) for home, value in homes if home is not None and home is not value]:
+            home[...] = value.reshape(home.shape)
+
+    def learned_state(self) -> dict[str, Array]:
+        """The state that depends on the weights or their gradients, unlike counters and rates."""
+        recipe, state = self._recipe, self.apart[_STATE]
+        weights = (number for blob, number in recipe.stored.items() if self._own(blob) in self._packing.shapes)
+        reached = {*recipe.gradients.values(), *weights}
+        for instruction in recipe.instructions:
+            reached.update(() if reached.isdisjoint(instruction.inputs) else instruction.outputs)
+        return {blob: array for blob, array in state.items() if recipe.results[blob] in reached}
+
+    def outcome(self, arrays: Mapping[str, Any], gradients: Mapping[str, Any], step: int) -> dict[str, Any]:
+        """What the weights and the state become, where `arrays` stand in for some of them. Nothing else is changed."""
+        recipe, state, scale = self._recipe, self.apart[_STATE], self._recipe.seed * self._recipe.machines
+        names = {blob: blob if blob in state else self._own(blob) for blob in recipe.stored}
+        values = dict(self._values)
+        for blob, number in recipe.stored.items():
+            if names[blob] in arrays or blob in state:
+                values[number] = (arrays[names[blob]] if names[blob] in arrays else state[blob]).copy()
+        for blob, number in recipe.gradients.items():
+            if (gradient := gradients.get(self._own(blob))) is not None:
+                values[number] = gradient * scale if scale != 1 else gradient
+        with np.errstate(all="ignore"):
+            run(recipe.instructions, values, self._rates(step, values))
+        changing = {*arrays, *state}
+        return {names[blob]: values[number] for blob, number in recipe.results.items() if names.get(blob) in changing}
+
+    def keep(self, state: Mapping[str, Array]) -> None:
+        for blob, value in state.items():
+            home = self.apart[_STATE][blob]
             home[...] = value.reshape(home.shape)
 
     def write(self, path: Path, weights: Mapping[str, Array]) -> None:

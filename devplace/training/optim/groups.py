@@ -53,15 +53,18 @@ class Updater:
         """Weights and state outside the flat arrays, by kind and name. With any, it needs the whole gradient."""
         self.given_lr: float | None = None
         """Takes the place of the schedule's rate. A group's own rate keeps its proportion to it."""
-        runs = [next(run) for _, run in groupby(groups.items(), lambda item: item[1])]
-        self._starts, self._peaks = [start for start, _ in runs], [group.lr for _, group in runs]
-        kinds = {
-            group: type(optimizer)(replace(optimizer.settings, weight_decay=group.weight_decay))
-            for group in set(groups.values())
-            if group.weight_decay != optimizer.settings.weight_decay
-        }
-        self._optimizers = [kinds.get(group, optimizer) for _, group in runs]
+        self.runs = dict(next(run) for _, run in groupby(groups.items(), lambda item: item[1]))
+        """The group of each stretch of neighbours that have one, by where it begins."""
+        self._starts, self._peaks = list(self.runs), [group.lr for group in self.runs.values()]
+        self._by_decay = {
+            decay: type(optimizer)(replace(optimizer.settings, weight_decay=decay))
+            for decay in {group.weight_decay for group in groups.values()} - {optimizer.settings.weight_decay}
+        } | {optimizer.settings.weight_decay: optimizer}
+        self._optimizers = list(map(self.optimizer_of, self.runs.values()))
         self._scratch = np.empty(BLOCK, np.float32)
+
+    def optimizer_of(self, group: Group) -> Optimizer:
+        return self._by_decay[group.weight_decay]
 
     def rate(self, step: int, peak: float | None = None) -> float:
         if self.given_lr is None:

@@ -9,7 +9,7 @@ from devplace.training.job import Job
 from devplace.training.optim.groups import Updater, groups_of
 from devplace.training.optim.optimizers import SGD, AdaGrad
 from devplace.training.optim.schedules import schedule
-from devplace.training.state import Packing
+from devplace.training.packing import Packing
 from devplace.training.task import Task
 
 if TYPE_CHECKING:
