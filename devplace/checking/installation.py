@@ -65,7 +65,7 @@ def _onnx_runtime(device: Device) -> Finding:
 
 
 def _cuda(device: Device, count: int, problem: str) -> Iterator[Finding]:
-    wanted, library = int(str(ort.cuda_version).partition(".")[0]), providers._cuda_library()
+    wanted, library = int(str(ort.cuda_version).partition(".")[0]), providers.cuda_library()
     release = _FIRST_DRIVERS.get(wanted)
     get_driver = (
         f"Install an NVIDIA driver for CUDA {wanted}{f', which is release {release} or later' * bool(release)}."

@@ -100,7 +100,7 @@ def _exchange(gpus: int, subject: str) -> Finding:
 
 def _exchange_on_a_rank() -> tuple[str, float, list[str]]:
     ranks, nbytes = connect(_STALL_SECONDS), 4 * _EXCHANGED_VALUES
-    gpu = CudaGpu(providers._cuda_library(), providers.require(Device("cuda", ranks.rank)).index)
+    gpu = CudaGpu(providers.cuda_library(), providers.require(Device("cuda", ranks.rank)).index)
     stream, address = gpu.new_stream(), gpu.allocate(nbytes)
     gpu.call("cudaMemsetAsync", address, 0, nbytes, stream)
     with warnings.catch_warnings(record=True, action="always") as said:

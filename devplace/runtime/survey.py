@@ -11,7 +11,7 @@ from devplace.devices.cuda import CudaGpu
 from devplace.errors import DevplaceError, DevplaceWarning
 from devplace.runtime.ort import Program
 from devplace.runtime.ort.gpu_code import missing_code
-from devplace.runtime.ort.providers import UNCOUNTED, _cuda_library, availability
+from devplace.runtime.ort.providers import UNCOUNTED, availability, cuda_library
 
 # Nets can be placed on these with no backend.
 _CAFFE2_DEVICES = ("hip", "ideep")
@@ -48,7 +48,7 @@ def _try(device: Device) -> str:
     import onnx.parser
 
     try:
-        if device.kind == "cuda" and (problem := missing_code(CudaGpu(_cuda_library(), device.index))):
+        if device.kind == "cuda" and (problem := missing_code(CudaGpu(cuda_library(), device.index))):
             return problem
         with warnings.catch_warnings(action="ignore", category=DevplaceWarning):
             Program.of(onnx.parser.parse_model(_PROBE), device, threads=1).run({"x": np.zeros(4, np.float32)})

@@ -34,7 +34,7 @@ NOTED |= {"schedule_steps": "the number of steps that the schedule is stretched 
 NOTED |= {name: f"`{name}=`" for name in "class_axis output_kind ignore_label class_weights label_smoothing".split()}
 NOTED |= {name: f"`{name}=`" for name in "lr momentum nesterov betas epsilon weight_decay clip_norm schedule".split()}
 NOTED |= {name: f"`{name}=`" for name in "warmup_steps decay_at decay_factor sync_batch_norm".split()}
-NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options", "groups", "augment")}
+NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options", "groups", "augment", "precision")}
 
 
 class DamagedCheckpoint(FileError):

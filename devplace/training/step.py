@@ -74,7 +74,6 @@ class TrainStep:
     source: Source
     communicator: Communicator
     placement: dict[str, Any]
-    """Internal to devplace: on an accelerator, what stays on the host and what is copied."""
     _passes: Passes | None
     _mirror: "Mirror | None"
 

@@ -20,6 +20,7 @@ from devplace.errors import DeviceError, DevplaceWarning, RunError, UsageError
 from devplace.runtime.ort import profiles, providers
 from devplace.runtime.ort.binding import Binding
 from devplace.runtime.ort.engine import ort, plain_message
+from devplace.runtime.ort.gpu_code import missing_code
 from devplace.runtime.ort.plan import Assignment, ModelPlan
 from devplace.runtime.ort.tensors import Tensor
 from devplace.tensors import Array
@@ -171,6 +172,8 @@ class Program:
 
     def _load(self, content: bytes | Path, options: Any, settings: SessionSettings) -> Any:
         backend = backend_of(self.device)
+        if self.device.kind == "cuda" and (problem := missing_code(providers.cuda_gpu(self.device))):
+            raise DeviceError(f"cannot run on {self.device}: {problem}")
         pinned = {node.op_type for node in self.plan.nodes if node.reason}
         if pinned:
             options.add_session_config_entry("session.layer_assignment_settings", "cpu(=cpu)")

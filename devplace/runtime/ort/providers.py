@@ -79,7 +79,7 @@ def identity(device: Device) -> str:
     visible, address = os.environ.get("CUDA_VISIBLE_DEVICES", ""), ctypes.create_string_buffer(32)
     if device.kind == "cuda" and "MIG" not in visible:  # The parts of one GPU have one address.
         with contextlib.suppress(OSError, AttributeError):
-            ctypes.CDLL(_cuda_library()).cudaDeviceGetPCIBusId(address, len(address), device.index)
+            ctypes.CDLL(cuda_library()).cudaDeviceGetPCIBusId(address, len(address), device.index)
     return f"{platform.node()} {address.value.decode() or f'{device} of {visible}'}"
 
 
@@ -95,7 +95,7 @@ def attach(options: Any, device: Device, extra: Mapping[str, str]) -> list[tuple
 
 @functools.cache
 def cuda_gpu(device: Device) -> CudaGpu:
-    return CudaGpu(_cuda_library(), device.index)
+    return CudaGpu(cuda_library(), device.index)
 
 
 def guard(device: Device) -> contextlib.AbstractContextManager[Any]:
@@ -125,7 +125,7 @@ def _plugin_devices(backend: Backend) -> list[Any]:
     return [device for device in ort.get_ep_devices() if device.ep_name == backend.provider]
 
 
-def _cuda_library() -> str:
+def cuda_library() -> str:
     major = str(ort.cuda_version).partition(".")[0]
     return f"cudart64_{major}.dll" if sys.platform == "win32" else f"libcudart.so.{major}"
 
@@ -135,7 +135,7 @@ def _cuda_availability() -> Availability:
     # This finds the libraries that pip installed, and prints advice that would land among a command's results.
     with contextlib.redirect_stdout(io.StringIO()):
         ort.preload_dlls()
-    library = _cuda_library()
+    library = cuda_library()
     try:
         runtime = ctypes.CDLL(library)
     except OSError:
