@@ -20,8 +20,10 @@ UNCACHED = {"threads": 1, "cache": False, "disk_cache": False}
 @pytest.mark.filterwarnings("ignore::devplace.DevplaceWarning")
 @pytest.mark.parametrize("case", read_cases()[::EVERY], ids=lambda case: case["name"])
 def test_an_operator_gives_what_caffe2_gave(device, case):
-    with devplace.Executor(model_of(case), device, outputs=list(case["outputs"]), **UNCACHED) as executor:
-        results = executor.run(arrays_of(case["inputs"]))
+    feeds = arrays_of(case["inputs"])
+    specs = {name: (array.dtype, array.shape) for name, array in feeds.items()}
+    with devplace.Executor(model_of(case), device, inputs=specs, outputs=list(case["outputs"]), **UNCACHED) as executor:
+        results = executor.run({name: feeds[name] for name in executor.inputs})
     for (name, wanted), got in zip(arrays_of(case["outputs"]).items(), results.values(), strict=True):
         rtol = case["rtol"] if wanted.dtype.kind == "f" else 0
         np.testing.assert_allclose(got, wanted, rtol=rtol, atol=case["atol"], err_msg=name, strict=True)
