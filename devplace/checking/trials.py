@@ -11,7 +11,6 @@ import numpy as np
 from devplace.checking.findings import Finding
 from devplace.checking.nets import Specimen, attention_net, residual_net
 from devplace.devices import CPU, Device, backend_of
-from devplace.devices.cuda import CudaGpu
 from devplace.distributed import connect, spawn
 from devplace.distributed.transports import open_transport
 from devplace.runtime import Executor
@@ -19,7 +18,8 @@ from devplace.runtime.ort import providers
 from devplace.tensors import Array
 from devplace.training import TrainStep
 
-_STEPS, _WARMING_STEPS = 3, 3
+# From the fourth step on, a GPU replays a CUDA graph.
+_STEPS, _WARMING_STEPS = 6, 5
 _SGD = {"lr": 0.01, "momentum": 0.9, "weight_decay": 1e-4}
 # With a smaller epsilon, Adam would blow up the rounding errors of a gradient that should be zero.
 _ADAM = {"optimizer": "adam", "lr": 0.001, "epsilon": 1e-3, "clip_norm": 1.0}
@@ -33,8 +33,11 @@ def trials(device: Device, seconds: float) -> Iterator[tuple[str, Callable[[str]
     # Products that are rounded to TF32 miss the second tolerance. cuDNN's algorithms need the wider one.
     yield "run convolutions", partial(_run, residual, device, 1e-3)
     yield "run attention", partial(_run, attention, device, 1e-4)
-    yield "train convolutions", partial(_train, residual, device, _SGD)
-    yield "train attention", partial(_train, attention, device, _ADAM)
+    # A ReLU or a maximum that tips the other way changes a gradient by much more than a rounding error.
+    yield "train convolutions", partial(_train, residual, device, _SGD, "float32", 0.02)
+    yield "train attention", partial(_train, attention, device, _ADAM, "float32", 0.002)
+    if device.kind == "cuda":
+        yield "train in float16", partial(_train, attention, device, _ADAM, "float16", 0.1)
     yield "rate", partial(_rate, device, seconds)
     if device.kind == "cuda" and (gpus := providers.availability(backend_of(device)).devices) > 1:
         yield "exchange", partial(_exchange, gpus)
@@ -52,18 +55,21 @@ def _run(specimen: Specimen, device: Device, tolerance: float, subject: str) -> 
     return _judged(subject, f"{nodes}; the outputs", np.abs(got - wanted).max() / np.abs(wanted).max(), tolerance)
 
 
-def _train(specimen: Specimen, device: Device, settings: Mapping[str, Any], subject: str) -> Finding:
-    def changes(where: Device) -> dict[str, Array]:
-        with TrainStep(specimen.model, device=str(where), seed=0, tuning=False, **settings) as step:
+def _train(
+    specimen: Specimen, device: Device, settings: Mapping[str, Any], precision: str, tolerance: float, subject: str
+) -> Finding:
+    def changes(where: Device, precision: str) -> dict[str, Array]:
+        with TrainStep(
+            specimen.model, device=str(where), precision=precision, seed=0, tuning=False, **settings
+        ) as step:
             for _ in range(_STEPS):
                 step(specimen.batch)
             return {name: np.asarray(step.state.weights[name]) - was for name, was in specimen.model.weights.items()}
 
-    got, wanted = changes(device), changes(CPU)
+    got, wanted = changes(device, precision), changes(CPU, "float32")
     sizes = {name: np.linalg.norm(change) for name, change in wanted.items()}
     errors = [np.linalg.norm(got[name] - wanted[name]) / max(sizes[name], 0.01 * max(sizes.values())) for name in got]
-    # A ReLU or a maximum that tips the other way changes a gradient by much more than a rounding error.
-    return _judged(subject, f"over {_STEPS} steps, the changes of the weights", np.max(errors), 0.02)
+    return _judged(subject, f"over {_STEPS} steps, the changes of the weights", np.max(errors), tolerance)
 
 
 def _judged(subject: str, what: str, error: float, tolerance: float) -> Finding:
@@ -100,7 +106,7 @@ def _exchange(gpus: int, subject: str) -> Finding:
 
 def _exchange_on_a_rank() -> tuple[str, float, list[str]]:
     ranks, nbytes = connect(_STALL_SECONDS), 4 * _EXCHANGED_VALUES
-    gpu = CudaGpu(providers.cuda_library(), providers.require(Device("cuda", ranks.rank)).index)
+    gpu = providers.cuda_gpu(providers.require(Device("cuda", ranks.rank)))
     stream, address = gpu.new_stream(), gpu.allocate(nbytes)
     gpu.call("cudaMemsetAsync", address, 0, nbytes, stream)
     with warnings.catch_warnings(record=True, action="always") as said:

@@ -7,11 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from devplace.devices import BACKENDS, Device, backend_of
-from devplace.devices.cuda import CudaGpu
 from devplace.errors import DevplaceError, DevplaceWarning
 from devplace.runtime.ort import Program
-from devplace.runtime.ort.gpu_code import missing_code
-from devplace.runtime.ort.providers import UNCOUNTED, availability, cuda_library
+from devplace.runtime.ort.providers import UNCOUNTED, availability
 
 # Nets can be placed on these with no backend.
 _CAFFE2_DEVICES = ("hip", "ideep")
@@ -48,8 +46,6 @@ def _try(device: Device) -> str:
     import onnx.parser
 
     try:
-        if device.kind == "cuda" and (problem := missing_code(CudaGpu(cuda_library(), device.index))):
-            return problem
         with warnings.catch_warnings(action="ignore", category=DevplaceWarning):
             Program.of(onnx.parser.parse_model(_PROBE), device, threads=1).run({"x": np.zeros(4, np.float32)})
     except DevplaceError as error:

@@ -35,7 +35,7 @@ def test_a_sound_device_passes_and_gets_a_rate():
 def test_a_gpu_that_computes_nothing_fails_every_trial_and_gets_no_rate(tmp_path):
     status, findings = checked(exchange_environment(log=tmp_path / "log"), "--check")
     assert status == 1
-    assert [subject for subject, row in findings.items() if row["status"] != "ok"] == TRIALS
+    assert [subject for subject, row in findings.items() if row["status"] != "ok"] == [*TRIALS, "train in float16"]
     assert all(findings[subject]["remedy"] for subject in TRIALS)
     assert "rate" not in findings
     assert [findings[name]["detail"][:6] for name in ("CUDA", "cuDNN", "NCCL")] == ["13.0", "9.14.0", "2.28.9"]

@@ -64,6 +64,14 @@ def test_the_digits_are_learnt_in_each_precision(device, precision, tmp_path):
     assert result.json["evaluation"]["accuracy"] > 0.93
 
 
+def test_a_replayed_step_is_the_step_itself(device, tmp_path):
+    arguments = [*UNTRAINED_DIGITS, "--steps", 12, "--optimizer", "adam", "--epsilon", 1e-3, "--warmup-steps", 8]
+    arguments += ["--seed", 1, "--device", device, "--deterministic"]
+    devplace_command("train", *arguments, "-o", tmp_path / "replayed")
+    devplace_command("train", *arguments, "--no-cuda-graphs", "-o", tmp_path / "launched")
+    assert_same_run(tmp_path / "replayed", tmp_path / "launched", 0)
+
+
 def test_image_files_train_as_on_the_cpu(device, tmp_path):
     for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (22, 12, 10, 3), np.uint8)):
         (folder := tmp_path / "images" / str(index % 2)).mkdir(parents=True, exist_ok=True)
