@@ -6,7 +6,6 @@ import json
 import os
 import pickle
 import re
-import shlex
 import shutil
 import signal
 import subprocess
@@ -33,6 +32,14 @@ _BANNER = re.compile(
     rb"|This typically refers to a problem|Please see the FAQ page"
 )
 _EXIT_CODES = re.compile(rb"\[mpiexec@[^]]*\] Exit codes: \[[^]]*\] ([0-9,-]+)")
+# If mpiexec's proxy is killed, nothing else ends its ranks, and mpiexec waits for them.
+_RANK_PROGRAM = f"""
+import ctypes, os, sys
+if sys.platform == "linux" and not ctypes.CDLL(None).prctl({_PR_SET_PDEATHSIG}, 9) and os.getppid() == 1:
+    sys.exit(1)
+words = open(sys.argv[1], "rb").read().split(bytes(1))
+os.execv(words[0], words)
+"""
 
 
 class RankLost(TrainingError):
@@ -56,8 +63,8 @@ def launch(ranks: int, arguments: Sequence[str]) -> int:
         TrainingError: A rank failed under `Communicator.guard`.
         UsageError: A rank raised one, or this process is a rank itself.
     """
-    with tempfile.TemporaryDirectory(prefix="devplace-job-") as folder:
-        return _run_job(ranks, arguments, Path(folder))
+    with _job_folder() as folder:
+        return _run_job(ranks, arguments, folder)
 
 
 def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
@@ -76,8 +83,7 @@ def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
         TrainingError: A rank raised an exception.
         UsageError: A rank raised one, the work cannot be pickled, or this process is a rank itself.
     """
-    with tempfile.TemporaryDirectory(prefix="devplace-job-") as name:
-        folder = Path(name)
+    with _job_folder() as folder:
         try:
             with (folder / "call").open("wb") as file:
                 pickle.dump(sys.path, file)
@@ -91,6 +97,17 @@ def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
         if status or not (folder / "result").exists():
             raise TrainingError(f"the ranks ended with exit status {status} and no result. See their output above.")
         return cast(T, pickle.loads((folder / "result").read_bytes()))
+
+
+@contextlib.contextmanager
+def _job_folder() -> Iterator[Path]:
+    """It may hold a pickled dataset, so another process removes it even if this one is killed."""
+    with tempfile.TemporaryDirectory(prefix="devplace-job-") as name, contextlib.ExitStack() as stack:
+        if os.name == "posix":
+            sweeper = ["sh", "-c", 'read line; rm -rf -- "$0"', name]
+            process = stack.enter_context(subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True))
+            stack.callback(process.kill)
+        yield Path(name)
 
 
 class _ImportablePickler(pickle.Pickler):
@@ -120,12 +137,10 @@ def _run_job(ranks: int, arguments: Sequence[str], folder: Path) -> int:
     mpiexec = _find_mpiexec()
     # Forking keeps the ranks on this host, even inside a Slurm allocation.
     hydra = ["-launcher", "fork", "-hosts", "localhost", "-print-all-exitcodes"] if _is_hydra(mpiexec) else []
-    # Through a script, since mpiexec reads a colon among the arguments as its own.
-    program = [sys.executable, "-P", *arguments]
-    if ":" in program:
-        (folder / "rank").write_text(f"exec {shlex.join(program)}\n", errors="surrogateescape")
-        program = ["sh", str(folder / "rank")]
-    command = [str(mpiexec), *hydra, "-n", str(ranks), *program]
+    # In a file, since mpiexec reads a colon among the arguments as its own.
+    (folder / "arguments").write_bytes(b"\0".join(map(os.fsencode, [sys.executable, "-P", *arguments])))
+    rank = [sys.executable, "-I", "-S", "-c", _RANK_PROGRAM, str(folder / "arguments")]
+    command = [str(mpiexec), *hydra, "-n", str(ranks), *rank]
     job = subprocess.Popen(
         command,
         stdin=subprocess.DEVNULL,
