@@ -1,5 +1,6 @@
 """The `devplace` program: finds the command, runs it, and turns errors into messages and exit statuses."""
 
+import logging
 import os
 import sys
 import warnings
@@ -79,6 +80,8 @@ def main(arguments: list[str] | None = None) -> None:
         open_closed_streams()
         # ONNX Runtime does the arithmetic. NumPy's threads would only spin while this process, or its ranks, start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        # It logs what it finds wrong with a model, with tracebacks, before our own message says so.
+        logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
     worded = partial(_in_terms_of_flags, arguments=arguments)
     earlier = WORDING.set(worded)
     try:

@@ -1,4 +1,4 @@
-"""Fuzz one of devplace's own readers: `python tools/fuzz.py TARGET --seconds 600`.
+"""Fuzz one of devplace's own readers: `python -m tools.fuzz TARGET --seconds 600`.
 
 Each case damages a sound input. The reader must give a result or a DevplaceError, quickly and in little memory, and a
 result must agree with an independent reader where there is one. The tests run the first cases of each target.
@@ -8,16 +8,15 @@ import argparse
 import contextlib
 import io
 import itertools
+import logging
 import pickle
 import random
 import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from devplace.cli.options import parse_inputs
@@ -26,7 +25,7 @@ from google.protobuf.message import DecodeError
 
 from devplace import wire
 from devplace.data import open_dataset
-from devplace.errors import DevplaceError
+from devplace.errors import DevplaceError, DevplaceWarning
 from devplace.files import decode_text
 from devplace.net import Model, Net, Op, fills
 from devplace.net.binary import parse_binary_net, write_binary_net
@@ -36,40 +35,11 @@ from devplace.net.net_files import parse_nets
 from devplace.net.pickles import read_pickled_arrays
 from devplace.net.schema import NetDef
 from devplace.net.text import parse_text_net, write_text_net
+from tools import fuzz_models
+from tools.fuzzing import Target, damaging, fixtures, mutate, or_none
 
-TESTS = Path(__file__).resolve().parents[1] / "tests"
 SLOWEST_SECONDS = 10
 MEMORY_BYTES = 4 << 30
-_TOKENS = [
-    *(bytes([byte]) for byte in b"\x00\x01\x0a\x12\x2a\x2d\x2b\x2c\x30\x7f\x80\xff"),
-    *(b"\xad\x00", b"\xff" * 4, b"\xff\xff\xff\x7f", b"\x80" * 9 + b"\x01"),
-    *(
-        token.encode()
-        for token in ("{", "}", '"', "'", "#", "\\", "\n", " ", "-", "e99", ".", "0", "floats: ", "x", ":")
-    ),
-]
-
-
-def mutate(content, rng):
-    content = bytearray(content)
-    for _ in range(rng.choice((0, 1, 1, 1, 2, 3, 8))):
-        at, other = rng.randrange(len(content) + 1), rng.randrange(len(content) + 1)
-        size = rng.choice((1, 1, 2, 5, 40))
-        match rng.randrange(12):
-            case 0:
-                del content[at:]
-            case 1:
-                del content[at : at + size]
-            case 2:
-                content[at:at] = content[other : other + size]
-            case 3:
-                content[at:at] = rng.choice(_TOKENS)
-            case 4 | 5 | 6 | 7:
-                token = rng.choice(_TOKENS)
-                content[at : at + len(token)] = token
-            case _:
-                content[at : at + 1] = rng.randbytes(1)
-    return bytes(content)
 
 
 def _field(number, content):
@@ -103,13 +73,6 @@ def odd_binary_net(rng):
     return damaged(_field(1, b"net") + op() + _field(7, b"x") + op())
 
 
-def _or_none(read, *errors):
-    try:
-        return read()
-    except (DevplaceError, *errors):
-        return None
-
-
 def _use(net):
     model = Model(Net(), net)
     for position, op in enumerate(net.ops):
@@ -119,10 +82,10 @@ def _use(net):
 
 
 def check_wire(content):
-    ours = _or_none(lambda: parse_binary_net(content, "case", large_bytes=0), wire.WireError, DecodeError)
-    theirs = _or_none(lambda: MessageReader("case").net(NetDef.FromString(content)), DecodeError)
+    ours = or_none(lambda: parse_binary_net(content, "case", large_bytes=0), wire.WireError, DecodeError)
+    theirs = or_none(lambda: MessageReader("case").net(NetDef.FromString(content)), DecodeError)
     assert ours == theirs, "the scanner and protobuf disagree"
-    net = _or_none(lambda: parse_nets(content, Path("case")))
+    net = or_none(lambda: parse_nets(content, Path("case")))
     if isinstance(net, Net) and net.ops:
         file = io.BytesIO()
         write_binary_net(net, file)
@@ -133,8 +96,8 @@ def check_wire(content):
 
 def check_text(content):
     text = decode_text(content)
-    ours = _or_none(lambda: parse_text_net(content, "case"))
-    theirs = _or_none(
+    ours = or_none(lambda: parse_text_net(content, "case"))
+    theirs = or_none(
         lambda: MessageReader("case").net(text_format.Parse(text, NetDef())), text_format.ParseError, ValueError
     )
     assert ours == theirs, "the fast path and protobuf disagree"
@@ -147,36 +110,31 @@ def check_dataset(content):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "case")
         path.write_bytes(content)
-        dataset = _or_none(lambda: open_dataset(path))
-        return dataset is not None and _or_none(lambda: dataset.take(range(min(len(dataset), 100)))) is not None
+        dataset = or_none(lambda: open_dataset(path))
+        return dataset is not None and or_none(lambda: dataset.take(range(min(len(dataset), 100)))) is not None
 
 
 def check_minidb(content):
-    checkpoint = _or_none(lambda: read_checkpoint(content, Path("case")))
+    checkpoint = or_none(lambda: read_checkpoint(content, Path("case")))
     if checkpoint is not None:
         dict(Model(Net(), checkpoint.init).weights)
     return check_dataset(content) or checkpoint is not None
 
 
 def check_pickle(content):
-    arrays = _or_none(lambda: read_pickled_arrays(content, "case")[0])
+    arrays = or_none(lambda: read_pickled_arrays(content, "case")[0])
     assert arrays is None or all(array.dtype.kind in "biuf" for array in arrays.values())
     return arrays is not None
 
 
 def check_input(content):
-    specs = _or_none(lambda: parse_inputs([content.decode(errors="surrogateescape")]))
+    specs = or_none(lambda: parse_inputs([content.decode(errors="surrogateescape")]))
     for name, (dtype, shape) in (specs or {}).items():
         written = f"{name}:{'x'.join('?' if size is None else str(size) for size in shape)}"
         assert parse_inputs([written + (f":{np.dtype(dtype).name}" if dtype else "")]) == specs, (
             "it reads back otherwise"
         )
     return specs is not None
-
-
-@cache
-def _fixtures(*patterns):
-    return [path.read_bytes() for pattern in patterns for path in sorted(TESTS.glob(pattern))]
 
 
 @cache
@@ -192,7 +150,7 @@ def _text_nets():
 @cache
 def _pickles():
     blobs = {"w": np.ones((2, 3), "f"), "t": np.ones((2, 3), "i8").T, "s": np.float32(2), "e": np.ones(0), "x": [{1}]}
-    return _fixtures("net/fixtures/*.pkl") + [pickle.dumps(blobs, protocol) for protocol in range(6)]
+    return fixtures("net/fixtures/*.pkl") + [pickle.dumps(blobs, protocol) for protocol in range(6)]
 
 
 @cache
@@ -205,27 +163,18 @@ def _array_files():
 
 
 def _binary_net(rng):
-    return odd_binary_net(rng) if rng.random() < 0.8 else mutate(rng.choice(_fixtures("net/fixtures/*.pb")), rng)
-
-
-def _damaging(samples):
-    return lambda rng: mutate(rng.choice(samples()), rng)
-
-
-class Target(NamedTuple):
-    make: Callable[[random.Random], bytes]
-    check: Callable[[bytes], bool]
-    """Raises if the reader is at fault. Otherwise says whether it accepted the input."""
+    return odd_binary_net(rng) if rng.random() < 0.8 else mutate(rng.choice(fixtures("net/fixtures/*.pb")), rng)
 
 
 _INPUTS = [b"data:Nx3x224x224", b"gpu_0/label:N:int32", b"count::int64", b"a:b:1,?,H:half"]
 TARGETS = {
     "wire": Target(_binary_net, check_wire),
-    "text": Target(_damaging(_text_nets), check_text),
-    "minidb": Target(_damaging(lambda: _fixtures("*/fixtures/*.minidb")), check_minidb),
-    "pickle": Target(_damaging(_pickles), check_pickle),
-    "arrays": Target(_damaging(_array_files), check_dataset),
-    "input": Target(_damaging(lambda: _INPUTS), check_input),
+    "text": Target(damaging(_text_nets), check_text),
+    "minidb": Target(damaging(lambda: fixtures("*/fixtures/*.minidb")), check_minidb),
+    "pickle": Target(damaging(_pickles), check_pickle),
+    "arrays": Target(damaging(_array_files), check_dataset),
+    "input": Target(damaging(lambda: _INPUTS), check_input),
+    **fuzz_models.TARGETS,
 }
 
 
@@ -234,10 +183,11 @@ def run_case(target, number):
     content = TARGETS[target].make(random.Random(number))
     try:
         with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DevplaceWarning)
             warnings.simplefilter("error", RuntimeWarning)
             return TARGETS[target].check(content)
     except Exception as error:
-        error.add_note(f"Repeat it with: python tools/fuzz.py {target} --first {number} --seconds 0")
+        error.add_note(f"Repeat it with: python -m tools.fuzz {target} --first {number} --seconds 0")
         raise
 
 
@@ -249,6 +199,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--first", type=int, default=0, help="the number of the first case")
     arguments = parser.parse_args()
+    logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     end = time.monotonic() + arguments.seconds
     accepted = 0

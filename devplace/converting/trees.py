@@ -175,7 +175,7 @@ def is_tree(path: Path) -> bool:
 def _read_report(path: Path) -> dict[str, Mapping[str, Any]]:
     if not path.exists():
         return {}
-    with contextlib.suppress(ValueError, LookupError, TypeError):
+    with contextlib.suppress(ValueError, LookupError, TypeError, RecursionError):
         report = json.loads(path.read_bytes())
         if report["version"] <= REPORT_VERSION and report_of(report["nets"]):
             return {row["net"]: row for row in report["nets"]}

@@ -2,6 +2,7 @@
 
 import errno
 import json
+import math
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
@@ -35,6 +36,7 @@ NOTED |= {name: f"`{name}=`" for name in "class_axis output_kind ignore_label cl
 NOTED |= {name: f"`{name}=`" for name in "lr momentum nesterov betas epsilon weight_decay clip_norm schedule".split()}
 NOTED |= {name: f"`{name}=`" for name in "warmup_steps decay_at decay_factor sync_batch_norm".split()}
 NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options", "groups", "augment", "precision")}
+_NOTES = {"position": (int, int), "evaluations": [(int, {str: int | float})], "shapes": [[[int]]]}
 
 
 class DamagedCheckpoint(FileError):
@@ -149,6 +151,7 @@ class Checkpoint:
             TypeError,
             AttributeError,
             RuntimeError,
+            OverflowError,
         ) as error:
             raise _damaged(path, error) from error
         return checkpoint
@@ -183,11 +186,22 @@ class Checkpoint:
 
     def _check(self) -> None:
         for name in ("parameters", "statistics"):
-            size = sum(int(np.prod(shape)) for shape in self.shapes[name].values())
+            if not _has_form(self.shapes[name], {str: [int]}):
+                raise ValueError(f"the shapes of its {name} cannot be read")
+            size = sum(math.prod(shape) for shape in self.shapes[name].values())
             if self.arrays[name].shape != (size,):
                 raise ValueError(f"its {name} do not have the size that its header gives")
-        if self.step < 0 or self.arrays["counts"][0] != self.step:
+        counts = self.arrays["counts"]
+        if self.step < 0 or counts.shape != (2,) or counts.dtype != np.int64 or counts[0] != self.step:
             raise ValueError("its step is not the one that its header gives")
+        for name, array in self.arrays.items():
+            if (own := name.removeprefix("replicas/")).startswith(("slots/", "parameters", "statistics")):
+                flat = self.arrays["statistics" if own == "statistics" else "parameters"]
+                if array.dtype != np.float32 or array.shape[own != name :] != flat.shape:
+                    raise ValueError(f"its {name} do not have the size or the type of the weights")
+        for name, form in _NOTES.items():
+            if name in self.notes and not _has_form(self.notes[name], form):
+                raise ValueError(f"its note {name!r} cannot be read")
 
 
 def require_finite(weights: Array, step: int) -> None:
@@ -196,6 +210,16 @@ def require_finite(weights: Array, step: int) -> None:
             f"the weights are not finite after step {step}, so training stops; the last checkpoint, if any, is kept. "
             "Lower the learning rate, or clip the gradient."
         )
+
+
+def _has_form(value: Any, form: Any) -> bool:
+    """For JSON. In `form`, a list or a dict stands for any number of entries, a tuple for one each, `int` for a size."""
+    if isinstance(form, tuple | list):
+        forms = form if isinstance(form, tuple) or not isinstance(value, list) else form * len(value)
+        return isinstance(value, list) and len(value) == len(forms) and all(map(_has_form, value, forms))
+    if isinstance(form, dict):
+        return isinstance(value, dict) and _has_form(list(value.values()), list(form.values()))
+    return type(value) is int and 0 <= value < 1 << 63 if form is int else isinstance(value, form)
 
 
 def _damaged(path: Path, error: Exception) -> DamagedCheckpoint:

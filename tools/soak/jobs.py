@@ -95,8 +95,8 @@ class Job:
         wait_until(lambda: self.has_ended, "the job hangs")
         wait_until(lambda: not processes(), "the job has ended, but not all of it", 30)
         assert not self._leftovers(), f"files are left: {self._leftovers()}"
-        segments = Path("/proc/sysvipc/shm")
-        assert not segments.exists() or len(segments.read_text().splitlines()) == 1, "System V memory is left"
+        # The last threads of a killed process take a moment to let go of it.
+        wait_until(lambda: Path("/proc/sysvipc/shm").read_text().count("\n") == 1, "System V memory is left", 30)
         return self.process.returncode
 
     def clear_away(self) -> None:

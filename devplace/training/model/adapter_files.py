@@ -55,7 +55,10 @@ def with_adapters(base: StoredModel, path: Path) -> ir.Model:
         }
         weights = {key[len("weights/") :]: _floats(arrays[key]) for key in arrays if key.startswith("weights/")}
         notes, checksum = {str(key): str(text) for key, text in header["metadata"].items()}, header["base"]
-    except (LookupError, ValueError, TypeError, AttributeError) as error:
+        json.dumps(notes, ensure_ascii=False).encode()  # ONNX holds only valid text.
+        if not all(np.isfinite(part).all() for each in (*adapters.values(), weights.values()) for part in each):
+            raise ValueError("it holds values that are not finite")
+    except (LookupError, ValueError, TypeError, AttributeError, RecursionError, OverflowError) as error:
         raise FileError(f"{path} is damaged, or does not hold adapters ({error}). Give a run's {ADAPTERS}.") from error
     tensors, layers = tensors_of(base.model), linear_layers(base.model.graph)
     misfits = [name for name, array in weights.items() if name not in base or base[name].shape != array.shape]
