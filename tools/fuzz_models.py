@@ -156,8 +156,17 @@ def _rewired_training_net(rng):
     ops = list(model.net.ops)
     op, other = ops[at := rng.randrange(len(ops) // 2, len(ops))], rng.choice(ops)
     odd = Op.make(op.type, (), (), **dict.fromkeys(list(op.args)[:2], rng.choice((0, -1, "x", [1.5], 1e30))))
-    changes = [{"type": other.type}, {"inputs": op.inputs[:-1]}, {"outputs": op.outputs[1:]}, {"args": odd.args}]
-    changes += [{"inputs": (*other.outputs[:1], *op.inputs[1:])}, {"inputs": op.inputs[::-1]}, {"args": other.args}]
+    changes = [
+        {"type": other.type},
+        {"inputs": op.inputs[:-1]},
+        {"outputs": op.outputs[1:]},
+        {"arguments": odd.arguments},
+    ]
+    changes += [
+        {"inputs": (*other.outputs[:1], *op.inputs[1:])},
+        {"inputs": op.inputs[::-1]},
+        {"arguments": other.arguments},
+    ]
     ops[at : at + 1] = rng.choice(([], [op, op], *([replace(op, **change)] for change in changes)))
     return replace(model, net=replace(model.net, ops=tuple(ops)))
 

@@ -101,13 +101,20 @@ def spawn(ranks: int, function: Callable[..., T], *arguments: object) -> T:
 
 @contextlib.contextmanager
 def _job_folder() -> Iterator[Path]:
-    """It may hold a pickled dataset, so another process removes it even if this one is killed."""
-    with tempfile.TemporaryDirectory(prefix="devplace-job-") as name, contextlib.ExitStack() as stack:
-        if os.name == "posix":
-            sweeper = ["sh", "-c", 'read line; rm -rf -- "$0"', name]
-            process = stack.enter_context(subprocess.Popen(sweeper, stdin=subprocess.PIPE, start_new_session=True))
-            stack.callback(process.kill)
-        yield Path(name)
+    with tempfile.TemporaryDirectory(prefix="devplace-job-") as name:
+        if os.name != "posix":
+            yield Path(name)
+            return
+        program = [sys.executable, "-I", "-S", str(Path(__file__).with_name("sweeper.py")), name]
+        with subprocess.Popen(program, stdin=subprocess.PIPE, start_new_session=True) as sweeper:
+            try:
+                yield Path(name)
+            except BaseException:
+                with contextlib.suppress(subprocess.TimeoutExpired):  # A fork of this process may hold the pipe open.
+                    sweeper.communicate(timeout=5)
+                raise
+            finally:
+                sweeper.kill()
 
 
 class _ImportablePickler(pickle.Pickler):

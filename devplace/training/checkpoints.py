@@ -36,7 +36,8 @@ NOTED |= {name: f"`{name}=`" for name in "class_axis output_kind ignore_label cl
 NOTED |= {name: f"`{name}=`" for name in "lr momentum nesterov betas epsilon weight_decay clip_norm schedule".split()}
 NOTED |= {name: f"`{name}=`" for name in "warmup_steps decay_at decay_factor sync_batch_norm".split()}
 NOTED |= {name: f"`{name}=`" for name in ("strategy", "strategy_options", "groups", "augment", "precision")}
-_NOTES = {"position": (int, int), "evaluations": [(int, {str: int | float})], "shapes": [[[int]]]}
+_NOTES: dict[str, Any] = {"position": (int, int), "evaluations": [(int, {str: int | float})], "shapes": [[list]]}
+_NOTES |= {"loss_scale": {str: int | float}}
 
 
 class DamagedCheckpoint(FileError):
@@ -195,7 +196,7 @@ class Checkpoint:
         if self.step < 0 or counts.shape != (2,) or counts.dtype != np.int64 or counts[0] != self.step:
             raise ValueError("its step is not the one that its header gives")
         for name, array in self.arrays.items():
-            if (own := name.removeprefix("replicas/")).startswith(("slots/", "parameters", "statistics")):
+            if (own := name.removeprefix("replicas/")) in ("parameters", "statistics") or own.startswith("slots/"):
                 flat = self.arrays["statistics" if own == "statistics" else "parameters"]
                 if array.dtype != np.float32 or array.shape[own != name :] != flat.shape:
                     raise ValueError(f"its {name} do not have the size or the type of the weights")
@@ -213,7 +214,7 @@ def require_finite(weights: Array, step: int) -> None:
 
 
 def _has_form(value: Any, form: Any) -> bool:
-    """For JSON. In `form`, a list or a dict stands for any number of entries, a tuple for one each, `int` for a size."""
+    """In `form`, a list or a dict stands for any number of entries, a tuple for one each, `int` for a size."""
     if isinstance(form, tuple | list):
         forms = form if isinstance(form, tuple) or not isinstance(value, list) else form * len(value)
         return isinstance(value, list) and len(value) == len(forms) and all(map(_has_form, value, forms))

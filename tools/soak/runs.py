@@ -34,6 +34,7 @@ class Run:
         self._restarts = self._restarts_left = 0
         self._saved = self._model_step = 0
         """The steps of the checkpoint, and of the model."""
+        self._before_damage: int | None = None
         self._losses: list[float] = []
         """Of the saved steps, which must never be taken again."""
 
@@ -61,8 +62,10 @@ class Run:
     def finish(self) -> None:
         assert self._job is not None
         if not self._job.has_ended:
+            print("  ending the restarted job", end=": ")
             self._await("a step")
             self._signal("a step")
+            print(f"saved step {self._saved}")
         self._restarts_left, self._steps = 0, self._saved + EVERY + 3
         self._start(self._steps)
         self._check_ending(0, "The results are in", is_saved=True)
@@ -150,6 +153,7 @@ class Run:
         lost, self._saved = self._saved, Checkpoint.read(self.folder / PREVIOUS_CHECKPOINT).step
         assert 0 < lost - self._saved <= EVERY, f"the checkpoint before that of step {lost} is of step {self._saved}"
         del self._losses[self._saved :]
+        self._before_damage = self._saved
 
     def _start(self, steps: int, *options: object) -> None:
         options += ("--checkpoint-every", EVERY, *("--checkpoint-seconds", 0.05) * (self._rng.random() < 0.3))
@@ -212,7 +216,7 @@ class Run:
                 saved = saved or Checkpoint.read(path).step
             except FileError as error:
                 faults.append(error)
-        assert not faults or saved == self._saved, f"a checkpoint is not whole: {faults}"
+        assert not faults or saved == self._before_damage, f"a checkpoint is not whole: {faults}"
         assert saved >= self._saved, f"the checkpoint went back from step {self._saved} to {saved}"
         lines = self._lines()
         assert [line["step"] for line in lines] == list(range(1, len(lines) + 1)), "a step is missing or twice"

@@ -64,7 +64,7 @@ class MetricsLog:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._records: list[_Record] = []
-        self._last_step = self._last_length = 0
+        self._last_step, self._last_line = 0, b""
         with writing_to(self._path):
             path.parent.mkdir(parents=True, exist_ok=True)
             self._file = path.open("a+b", buffering=0)
@@ -80,17 +80,20 @@ class MetricsLog:
 
     def add(self, record: _Record) -> None:
         """A second record of a step takes the place of the first."""
-        if record[0] == self._last_step:
-            self.flush()
+        if record[0] != self._last_step:
+            self._records.append(record)
+        elif self._records:
+            self._records[-1] = record
+        elif _line(record) != self._last_line:
+            self._records.append(record)
             with writing_to(self._path):
-                self._file.truncate(self._file.seek(0, os.SEEK_END) - self._last_length)
+                self._file.truncate(self._file.seek(0, os.SEEK_END) - len(self._last_line))
+            self.flush()  # A checkpoint may count on the line.
         self._last_step = record[0]
-        self._records.append(record)
 
     def flush(self) -> None:
-        # json.dumps would take a tenth of a small net's step.
-        lines = [_LINE % (*record[:5], _more(record[5]) if record[5] else b"") for record in self._records]
-        content, self._last_length = b"".join(lines), len(lines[-1]) if lines else self._last_length
+        lines = list(map(_line, self._records))
+        content, self._last_line = b"".join(lines), lines[-1] if lines else self._last_line
         self._records.clear()
         with writing_to(self._path):
             end = self._file.seek(0, os.SEEK_END)
@@ -124,6 +127,11 @@ def read_series(path: Path) -> dict[str, Series]:
                         series[name][0].append(step)
                         series[name][1].append(value)
     return dict(series)
+
+
+def _line(record: _Record) -> bytes:
+    # json.dumps would take a tenth of a small net's step.
+    return _LINE % (*record[:5], _more(record[5]) if record[5] else b"")
 
 
 def _more(measures: Mapping[str, float]) -> bytes:
