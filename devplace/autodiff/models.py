@@ -12,6 +12,7 @@ from devplace.autodiff.rules.recurrent import is_small_lstm, lstm
 from devplace.autodiff.walk import backpropagate
 from devplace.errors import DevplaceWarning, GraphError, UsageError, suggestion
 from devplace.graph import Builder, Value
+from devplace.graph.empty_axes import keep_empty_axes
 from devplace.graph.files import to_proto
 from devplace.graph.nodes import describe, operator_of, values_read
 from devplace.graph.opsets import to_current_opset
@@ -75,7 +76,7 @@ def differentiate(
     for name, variable in zip(wrt.values(), variables, strict=True):
         _warn_if_held_constant(variable.ir)
         g.output(name, totals[variable.ir] if variable.ir in totals else filled_like(variable, 0))
-    return g.finish()
+    return keep_empty_axes(g.finish()) if for_accelerator else g.finish()
 
 
 def _with_differentiable_nodes(model: ir.Model, output: str, wrt: Collection[str]) -> Builder:

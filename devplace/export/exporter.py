@@ -20,6 +20,7 @@ from devplace.files import PathLike
 from devplace.garbage import rare_collections
 from devplace.graph import Builder, files
 from devplace.graph.builder import OPSET
+from devplace.graph.empty_axes import keep_empty_axes
 from devplace.graph.peepholes import sink_transposes
 from devplace.graph.pins import pin_nodes
 from devplace.net import Model
@@ -161,6 +162,8 @@ def export(
         undeclared = replace(model, net=replace(model.net, external_outputs=()))
         model = place(undeclared, device, fallback, inputs=plan.inputs, outputs=outputs)
     exported = _convert(model, inputs, outputs, Options(int8, training), rules)
+    if runtime == _ONNX_RUNTIME and not training:
+        keep_empty_axes(exported.model)
     if opset is not None or runtime != _ONNX_RUNTIME:
         from devplace.lowering import lower  # Training and running are spared its import.
 

@@ -34,7 +34,7 @@ def checked(value: Value, holds: Value, claim: str) -> Value:
     if holds.constant is not None and holds.constant.all():
         return value
     # The zero in front spares a GPU the reduction of nothing.
-    fails = g.concat([np.int32([0]), (~holds).cast(np.int32).ravel()]).reduce("Max", keepdims=True)
+    fails = g.concat([np.zeros(1, np.int32), (~holds).cast(np.int32).ravel()]).reduce("Max", keepdims=True)
     zero = g.op("Reshape", np.zeros(1, value.dtype), fails.cast(np.int64) + 1)
     if (node := zero.ir.producer()) is not None and GUARD_NAME not in (node.name or ""):
         node.name = f"{node.name}{GUARD_NAME}{claim}"

@@ -1,17 +1,22 @@
 """Planning a device for each ONNX node, in the metadata that ONNX Runtime obeys."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import onnx
 import onnx_ir as ir
 
 from devplace.devices import CPU, Device, FallbackList, KernelTable, backend_of
 from devplace.graph import metadata
+from devplace.graph.nodes import values_read
 
 # ONNX Runtime turns these into a weight and a Cast before it looks for kernels.
 _REPLACED_ON_LOADING = ("Constant", "CastLike")
 _REASON = "devplace.fallback"
 _PINNED = "pinned in the model"
+_NO_KERNEL = "no kernel"
+_TRAINS = "the kernel has no training mode"
+_MEASURES = "its sizes are read by a node on the CPU"
+_MEASURING = ("Shape", "Size", "SequenceLength")
 
 
 def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | FallbackList = ()) -> dict[ir.Node, str]:
@@ -34,6 +39,8 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
             return reason
         if was_split and _is_pinned_by_choice(node) and not listed.frees(*labels):
             return _PINNED
+        if kernels is not None and node.op_type == "BatchNormalization" and node.attributes.get_int("training_mode", 0):
+            return _TRAINS
         return None if kernels is None else _missing_kernel(node, model, kernels)
 
     # Outer nodes come first.
@@ -42,6 +49,7 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
         if node not in reasons and own_reason:
             reasons[node] = own_reason
             reasons.update(dict.fromkeys(_inner_nodes(node), f"inside a {node.op_type} that is on the CPU"))
+    spared = _part_from_sizes(nodes, reasons) if device.kind == "cuda" else []
     for node in nodes:
         if node in reasons:
             pin(node, node.metadata_props.get(_REASON, _PINNED) if reasons[node] == _PINNED else reasons[node])
@@ -49,7 +57,38 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
             node.metadata_props[metadata.DEVICE] = str(device)
             node.metadata_props.pop(metadata.LAYER_ANNOTATION, None)
             node.metadata_props.pop(_REASON, None)
+    for node in spared:
+        del node.metadata_props[metadata.LAYER_ANNOTATION]
     return reasons
+
+
+def _part_from_sizes(nodes: Sequence[ir.Node], reasons: dict[ir.Node, str]) -> list[ir.Node]:
+    """ONNX Runtime's CUDA provider follows the arithmetic on shapes, and crashes where that leads to a pinned node.
+
+    A node with no kernel comes to the CPU without a pin: those are given back. For any other, the nodes that take the
+    shapes are added to `reasons`, together with their twins, which ONNX Runtime may merge them with.
+    """
+    measured: dict[ir.Value | None, set[ir.Value | None]] = {}
+    spared, on_host = [], set()
+    for node in nodes:
+        read = [value for value in values_read(node) if value is not None and value.graph is node.graph]
+        tensors = {tensor for value in read for tensor in measured.get(value, ())}
+        if node not in reasons and node.op_type in _MEASURING:
+            measured[node.outputs[0]] = {node.inputs[0], *tensors}
+        elif node not in reasons and all(value in measured or _is_given(value) for value in read):
+            measured.update(dict.fromkeys(node.outputs, tensors))
+        elif node in reasons and tensors and reasons[node].startswith(_NO_KERNEL):
+            spared.append(node)
+        elif node in reasons:
+            on_host |= tensors
+    for node in nodes:
+        if node.op_type in _MEASURING and node.inputs[0] in on_host:
+            reasons.setdefault(node, _MEASURES)
+    return spared
+
+
+def _is_given(value: ir.Value) -> bool:
+    return (node := value.producer()) is None or node.op_type == "Constant"
 
 
 def pin(node: ir.Node, reason: str) -> None:
@@ -63,12 +102,14 @@ def device_of(node: ir.Node) -> Device:
 
 
 def reason_of(node: ir.Node) -> str | None:
-    return node.metadata_props.get(_REASON, _PINNED) if is_pinned(node) else None
+    return node.metadata_props.get(_REASON, _PINNED if is_pinned(node) else None)
 
 
 def _is_pinned_by_choice(node: ir.Node) -> bool:
     """A kernel that was missing may exist on another device, or once the node has another opset or type."""
-    return is_pinned(node) and not node.metadata_props.get(_REASON, "").startswith(("no kernel", "inside a"))
+    return is_pinned(node) and not node.metadata_props.get(_REASON, "").startswith(
+        (_NO_KERNEL, "inside a", _MEASURES, _TRAINS)
+    )
 
 
 def is_pinned(node: ir.Node) -> bool:

@@ -215,7 +215,7 @@ def _expand_loss_operators(tape: Tape) -> None:
 
 def _expect_ids(tape: Tape) -> None:
     """A GPU reads zeros for an id out of range. Caffe2's bags also refuse one that would count from the end."""
-    limits = {}
+    limits: dict[tuple[str, int, int], None] = {}
     for node, name, rows in fed_lookups(tape.g.model.graph):
         is_bag = node.metadata_props.get(metadata.SOURCE_TYPE, "").startswith("Sparse")
         limits[name, 0 if is_bag else -rows, rows] = None

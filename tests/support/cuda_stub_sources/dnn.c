@@ -52,6 +52,27 @@ KERNEL(cudnnBatchNormalizationForwardInference) KERNEL(cudnnBatchNormalizationFo
 KERNEL(cudnnConvolutionBiasActivationForward) KERNEL(cudnnConvolutionForward)
 KERNEL(cudnnReduceTensor) KERNEL(cudnnRNNForward) KERNEL(cudnnSoftmaxForward)
 
+/* Recurrent layers. Their weights are said to have no elements, so that none is copied. */
+
+CREATE(Dropout) CREATE(RNN) CREATE(RNNData)
+
+int cudnnDropoutGetStatesSize(void *handle, size_t *bytes) { return *bytes = 0, SUCCESS; }
+
+int cudnnGetRNNWeightSpaceSize(void *handle, void *layer, size_t *bytes) { return *bytes = 16, SUCCESS; }
+
+int cudnnGetRNNTempSpaceSizes(void *handle, void *layer, int mode, void *x, size_t *work, size_t *reserve) {
+    return *work = *reserve = 0, SUCCESS;
+}
+
+int cudnnGetRNNWeightParams(void *handle, void *layer, int index, size_t bytes, void *weights, int gate, void *matrix,
+                            void **matrix_at, void *bias, void **bias_at) {
+    return *matrix_at = *bias_at = weights, SUCCESS;
+}
+
+int cudnnGetTensorNdDescriptor(void *tensor, int room, int *type, int *rank, int *sizes) {
+    return *rank = room, memset(sizes, 0, room * sizeof *sizes), SUCCESS;
+}
+
 /* The graph interface. The numbers are those of cudnn_graph.h. */
 
 enum { HEURISTICS = 4, FORWARD_CONVOLUTION = 10, TENSOR = 17 };
