@@ -1,7 +1,7 @@
 """Decoding images on several cores.
 
-Threads suffice for a few, but about a sixth of the work holds Python's lock. So in a long run with more of them, each
-thread hands its images to a process. Whatever that cannot do quietly the thread does itself, with the usual messages.
+Threads suffice for a few, but about a sixth of the work holds Python's lock. So where more of them cannot keep up,
+each hands its images to a process. Whatever that cannot do quietly the thread does itself, with the usual messages.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import pickle
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -24,8 +25,9 @@ from devplace.tensors import Array
 
 MOST_PLAIN_THREADS = 2
 PROCESSES_AFTER_IMAGES = 512
-"""So many take about as long to decode as a process takes to start."""
+"""Of those that were decoded with no rest. So many take about as long as a process takes to start."""
 
+_REST = 0.25
 _DONE, _DECLINED = b"+", b"-"
 _thread = threading.local()
 
@@ -37,12 +39,13 @@ class DecodingPool:
         self.workers = workers
         self._threads: ThreadPoolExecutor | None = None
         self._processes: list[subprocess.Popen[bytes]] = []
-        self._images = 0
+        self._images, self._rested_at = 0, 0.0
 
     def run(self, work: Callable[[int], None], pieces: Iterable[int], images: int) -> None:
         """Do all pieces of work on so many images. If several fail, the first one's error is raised."""
         needs_process = self.workers > MOST_PLAIN_THREADS and self._images >= PROCESSES_AFTER_IMAGES
-        self._images += images
+        start = time.monotonic()
+        self._images += images * (start <= self._rested_at)
 
         def on_thread(piece: int) -> None:
             if needs_process and not hasattr(_thread, "process"):
@@ -51,6 +54,8 @@ class DecodingPool:
 
         self._threads = self._threads or ThreadPoolExecutor(self.workers, "decode")
         list((self._threads.map if self.workers > 1 else map)(on_thread, pieces))
+        end = time.monotonic()
+        self._rested_at = end + _REST * (end - start)
 
     def close(self) -> None:
         if self._threads is not None:

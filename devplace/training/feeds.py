@@ -32,7 +32,7 @@ from devplace.training.task import PROBED_SAMPLES, Task
 # Small steps are read many at a time, since a call to the dataset or to a thread costs as much as one of them.
 _CHUNK_BYTES, _MOST_STEPS = 1 << 20, 256
 _RAGGED_BYTES = 256
-_IMAGES_FOR_A_WORKER = 8
+_IMAGES_FOR_A_WORKER, _MOST_IMAGES = 8, 128
 
 
 class Reading(NamedTuple):
@@ -289,7 +289,7 @@ class ArrayFeed(_Indexed):
         specs = self._dataset.specs
         each = sum(TensorSpec(dtype, (shape or ())[1:]).nbytes or _RAGGED_BYTES for dtype, shape in specs.values())
         # Workers idle at the end of a chunk, so each should have several images in it.
-        least = _IMAGES_FOR_A_WORKER * self._pool.workers if self._dataset.images else 0
+        least = min(_IMAGES_FOR_A_WORKER * self._pool.workers, _MOST_IMAGES) if self._dataset.images else 0
         return min(math.ceil(max(_CHUNK_BYTES / max(each, 1), least) / max(samples, 1)), _MOST_STEPS)
 
     def _rest(self) -> None:

@@ -1,7 +1,9 @@
 import contextlib
+import itertools
 import os
 import signal
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -59,6 +61,17 @@ def test_processes_give_the_samples_of_one_thread_and_may_be_killed(folder, pool
     assert np.array_equal(read(files, pool), floats)
     pool.close()
     assert all(process.returncode is not None for process in processes)
+
+
+@pytest.mark.parametrize(("rest", "has_processes"), [(0, True), (5, False)])
+def test_only_workers_that_cannot_keep_up_start_processes(monkeypatch, rest, has_processes):
+    times, started = itertools.accumulate(itertools.cycle([rest, 1])), []
+    monkeypatch.setattr(workers, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    monkeypatch.setattr(workers.DecodingPool, "_start_process", lambda _: started.append(1))
+    with contextlib.closing(workers.DecodingPool(3)) as pool:
+        for _ in range(8):
+            pool.run(lambda piece: None, range(3), 128)
+    assert bool(started) == has_processes
 
 
 def test_with_processes_a_file_gets_the_same_warning_and_the_same_error(folder, pool):
