@@ -13,7 +13,7 @@ GPU_VENV := $(if $(filter cuda%,$(DEVICE)),.venv-gpu,$(VENV))
 BENCH_VENV := $(if $(filter gpu,$(ONLY)),$(GPU_VENV),$(VENV))
 JOBS ?= 4
 
-.PHONY: demo quick test test-gpu gpu lint reference bench slurm caffe2 runtimes torch pretrained constraints
+.PHONY: demo quick test test-gpu gpu lint reference bench slurm soak installs caffe2 runtimes torch pretrained constraints
 
 demo: $(VENV)/installed
 	$(BIN)/devplace convert sample_nets/digits -o build/digits.onnx --verify
@@ -51,6 +51,14 @@ bench: $(BENCH_VENV)/installed
 # Needs root and Debian's Slurm: see tools/slurm.py.
 slurm: $(VENV)/installed
 	$(BIN)/python -m tools.under_slurm
+
+# 200 seeded faults over every strategy; about 20 minutes. Needs Linux.
+soak: $(VENV)/installed
+	$(BIN)/python -m tools.soak --faults 200
+
+# Installs from a wheel and from git, with and without a C compiler, then converts and trains.
+installs: $(VENV)/installed
+	$(BIN)/python -m tools.check_installs
 
 $(BIN)/uv:
 	$(PYTHON) -m venv $(VENV)
