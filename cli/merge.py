@@ -16,7 +16,7 @@ def command(
     """Merge the LoRA adapters of a run with --lora-save adapters into their model.
 
     \b
-    Example:
+    Examples:
       devplace merge model.onnx run -o tuned.onnx
     """
     from devplace.training import merge_adapters

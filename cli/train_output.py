@@ -113,7 +113,7 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
         "Steps": f"{plan['steps']:,}, with {plan['steps_per_epoch']:,} in an epoch",
         "Optimizer": f"{plan['optimizer']} at a rate of {plan['lr']:g}",
         "Training mode": f"{plan['batch_norms']} batch norms, {plan['dropouts']} dropouts",
-        "Graph": "optimized for the CPU" if plan["tuned"] else "plain",
+        "Graph": f"optimized for the CPU, with {plan['kernels']}" if plan["tuned"] else "plain",
         "Precision": plan["precision"],
         "Parameters": "are updated on the host",
         **_placement(plan),

@@ -4,6 +4,9 @@ import tempfile
 
 import pytest
 
+from devplace import kernels
+from tests.support.requirements import unavailable
+
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
@@ -19,3 +22,10 @@ def cache_folder(tmp_path, monkeypatch):
     """An empty disk cache for this test alone."""
     monkeypatch.setenv("DEVPLACE_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def with_kernels(monkeypatch):
+    monkeypatch.delenv("DEVPLACE_KERNELS", raising=False)
+    if kernels.library() is None:
+        unavailable("devplace was installed without a C compiler")

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from devplace.devices import CPU, Device, FallbackList
+from devplace import kernels
+from devplace.devices import Device, FallbackList
 from devplace.distributed import Communicator, Plan
 from devplace.errors import DeviceError
 from devplace.graph import metadata
@@ -15,7 +16,7 @@ from devplace.training.objective.building import MEANS
 from devplace.training.optim.groups import groups_of
 from devplace.training.optim.updaters import plan_update, sparse_weights
 from devplace.training.passes.shapes import with_shapes
-from devplace.training.programs import has_own_memory
+from devplace.training.programs import has_own_memory, is_tuned
 from devplace.training.task import Task
 
 if TYPE_CHECKING:
@@ -104,7 +105,8 @@ def describe_ranks(
     }
     plan = {
         "ranks": ranks,
-        "tuned": settings.tuning and device == CPU,
+        "tuned": is_tuned(settings, device),
+        "kernels": kernels.describe() if is_tuned(settings, device) else None,
         "precision": settings.precision,
         "parameters_stay_on_device": False,
         "on_cpu": [{"type": kind, "output": name, "reason": reason} for (kind, name), reason in pinned.items()],

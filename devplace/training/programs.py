@@ -30,7 +30,7 @@ from devplace.training.passes.stages import Stage, cut_after, cut_at_sums
 from devplace.training.passes.statistics import train_nested_norms, update_statistics, updated
 from devplace.training.settings import Settings
 from devplace.training.task import Task
-from devplace.tuning import BatchStatistics, TrainingGraph, rewrite_for_training
+from devplace.tuning import BatchStatistics, TrainingGraph, rewrite_for_training, spare_memory
 
 if TYPE_CHECKING:
     from devplace.training.device.mirror import Mirror
@@ -110,8 +110,9 @@ class Programs:
         self._task, self._settings, self._device, self._generator = task, settings, device, generator
         self._threads, self._has_sums = threads, ranks > 1 and task.objective.gathers
         self.synchronised = settings.sync_batch_norm and ranks > 1 and bool(task.trainable.batch_norms)
+        self._is_tuned = is_tuned(settings, device)
         self.usual: Shapes = ()
-        # Lengths that vary seldom repeat, but a convolution is only optimized for a fixed size of image.
+        # Lengths that vary seldom repeat, but the gradient of a standard Conv is fastest for a fixed size of image.
         has_lengths = any(
             None in (task.columns[column].shape or ()) for name, column in task.feeds.items() if name == column
         )
@@ -211,7 +212,7 @@ class Programs:
             return rewrite_for_training(
                 g.finish(),
                 self._dense,
-                tuned=self._settings.tuning and not self.is_on_device,
+                tuned=self._is_tuned,
                 for_accelerator=self.is_on_device,
                 uses_batch_statistics=lambda node: node.outputs[0].name in norms,
                 synchronised=self.synchronised,
@@ -226,7 +227,9 @@ class Programs:
             model = self._with_statistics(model, forward.statistics)
             model, rows = self.tables.expose(model) if self.tables else (model, {})
             model = differentiate(model, MEANS, gradients | rows, seed=SEED, for_accelerator=self.is_on_device)
-            if self.tables and self._settings.tuning and not self.is_on_device:
+            if self._is_tuned:
+                model = spare_memory(model)
+            if self.tables and self._is_tuned:
                 from devplace.training.passes.bags import sum_bags_by_rows
 
                 model = sum_bags_by_rows(model)
@@ -289,6 +292,10 @@ def programs_for(task: Task, settings: Settings, device: Device, *others: Any) -
     from devplace.training.device.programs import DevicePrograms
 
     return DevicePrograms(task, settings, device, *others)
+
+
+def is_tuned(settings: Settings, device: Device) -> bool:
+    return settings.tuning and not has_own_memory(device) and settings.precision != "float16"
 
 
 def has_own_memory(device: Device) -> bool:

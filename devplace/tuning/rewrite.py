@@ -6,26 +6,31 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
+from devplace import kernels
 from devplace.errors import GraphError
 from devplace.graph import Builder, Value
-from devplace.graph.derivatives import attach_rule, may_be_infinite
 from devplace.graph.nodes import attributes_of, describe, lineage, operator_of
 from devplace.graph.opsets import to_current_opset
-from devplace.tuning import accelerated, elementwise, pooling
-from devplace.tuning.batch_norm import BatchStatistics, Channels, by_batch_statistics, by_running_statistics
-from devplace.tuning.convolution import convolution
-from devplace.tuning.images import Image, Layer, is_image
+from devplace.tuning import accelerated, elementwise, layers
+from devplace.tuning.batch_norm import BatchStatistics, by_batch_statistics
 from devplace.tuning.parameters import Layout, absorb_transposes
+from devplace.tuning.sites import Findings, NodeSite, Successor
 
-# Each is called as `form(layer, *inputs, **attributes)` where the output is an image, and gives None to keep the node.
-_TUNED_FORMS: dict[str, Callable[..., Image | None]] = {
+_EPSILON, _MOMENTUM = np.float32(1e-5).item(), 0.9
+
+# Each is called as `form(site, *inputs, **attributes)`, and gives None to keep the node.
+_FORMS: dict[str, Callable[..., Successor | None]] = {
     **dict.fromkeys(elementwise.ELEMENTWISE_OPERATORS, elementwise.elementwise),
-    "AveragePool": pooling.average_pool,
+    "AveragePool": layers.pool,
     "Concat": elementwise.concat,
-    "Conv": convolution,
-    "GlobalAveragePool": pooling.global_average_pool,
-    "MaxPool": pooling.max_pool,
-    "ReduceMean": pooling.reduce_mean,
+    "Conv": layers.convolution,
+    "Gemm": layers.linear,
+    "GlobalAveragePool": layers.spatial_mean,
+    "LayerNormalization": layers.layer_norm,
+    "MatMul": layers.linear,
+    "MaxPool": layers.pool,
+    "ReduceMean": layers.spatial_mean,
+    "Transpose": elementwise.transpose,
 }
 
 
@@ -53,8 +58,7 @@ def rewrite_for_training(
     Each BatchNormalization node that `uses_batch_statistics` accepts normalises by the batch, whatever its mode;
     the others use their running statistics. All graph inputs and outputs stay, in their order.
 
-    `tuned` turns on the rewrites for the CPU. The layouts are the same for every batch size. It may be dynamic, but
-    a fixed one gives a faster graph. So does the right number of `threads`, those that will run it.
+    `tuned` uses the CPU kernels, where they are built, and `threads` is the number that they share their work among.
     `for_accelerator` gives batch norm the form that suits a GPU.
 
     With `synchronised`, each sum over the batch passes through an Identity that carries the metadata key
@@ -63,86 +67,89 @@ def rewrite_for_training(
     The backward sums mix the ranks' gradients, so each rank's share of the batch must be in the seed of
     `differentiate` (or in the loss), and not be applied to the finished gradients.
     """
-    rewriter = _Rewriter(Builder.from_model(to_current_opset(model.clone())), synchronised, for_accelerator)
-    for node in list(rewriter.g.model.graph):
-        with rewriter.g.annotated(lineage(node)):
-            if operator_of(node) == "BatchNormalization":
-                rewriter.batch_norm(node, uses_batch_statistics(node))
-            elif tuned:
-                rewriter.tune(node, threads)
+    g = Builder.from_model(to_current_opset(model.clone()))
+    rewriter = _Rewriter(g, Findings(threads), set(parameters), tuned and kernels.library() is not None)
+    for node in list(g.model.graph):
+        with g.before(node), g.annotated(lineage(node)):
+            if operator_of(node) != "BatchNormalization":
+                rewriter.tune(node)
+            elif any(map(_is_read, node.outputs[1:])):
+                raise GraphError(
+                    f"the graph reads the running statistics that {describe(node)} writes. Remove that use."
+                )
+            elif uses_batch_statistics(node):
+                rewriter.batch_norm(node, synchronised=synchronised, for_accelerator=for_accelerator)
+            else:
+                rewriter.frozen_batch_norm(node)
     result = rewriter.finish()
-    if not tuned:
-        return TrainingGraph(result, {}, rewriter.statistics)
-    for node in result.graph:
-        if (
-            operator_of(node) == "Relu"
-            and node.outputs[0].dtype == ir.DataType.FLOAT
-            and not may_be_infinite(node.outputs[0])
-        ):
-            attach_rule(rewriter.g.wrap(node.outputs[0]), elementwise.relu_gradient)
-    return TrainingGraph(result, absorb_transposes(result.graph, parameters), rewriter.statistics)
+    return TrainingGraph(result, absorb_transposes(result.graph, parameters) if tuned else {}, rewriter.statistics)
 
 
 class _Rewriter:
     """Builds the new nodes beside the old ones. An old node that is still read becomes an Identity of its successor."""
 
-    def __init__(self, g: Builder, synchronised: bool, for_accelerator: bool) -> None:
-        self.g = g
+    def __init__(self, g: Builder, findings: Findings, parameters: set[str], uses_kernels: bool) -> None:
+        self._g, self._findings, self._parameters, self._uses_kernels = g, findings, parameters, uses_kernels
         self.statistics: list[BatchStatistics] = []
-        self._synchronised, self._for_accelerator = synchronised, for_accelerator
-        self._images: dict[ir.Value, Image] = {}
 
-    def tune(self, node: ir.Node, threads: int) -> None:
-        form, (output, *others) = _TUNED_FORMS.get(operator_of(node)), node.outputs
-        if form is None or any(map(_is_read, others)) or any(v and v.type is None for v in (*node.inputs, output)):
+    def tune(self, node: ir.Node) -> None:
+        form, (output, *others) = _FORMS.get(operator_of(node)), node.outputs
+        if not self._uses_kernels or form is None or any(map(_is_read, others)):
             return
-        inputs = [None if value is None else self.g.wrap(value) for value in node.inputs]
-        layer = Layer(node, self.g.wrap(output), self._images, threads)
-        if is_image(layer.y) and (image := form(layer, *inputs, **attributes_of(node))):
-            self._images[output] = image
+        if any(value is not None and value.type is None for value in (*node.inputs, output)):
+            return
+        inputs = [None if value is None else self._g.wrap(value) for value in node.inputs]
+        if successor := form(NodeSite(node, self._g.wrap(output), self._findings), *inputs, **attributes_of(node)):
+            self._findings.successors[output] = successor
 
-    def batch_norm(self, node: ir.Node, uses_batch_statistics: bool) -> None:
-        if any(map(_is_read, node.outputs[1:])):
-            raise GraphError(f"the graph reads the running statistics that {describe(node)} writes. Remove that use.")
-        x, scale, bias, *running = (self.g.wrap(value) for value in node.inputs if value is not None)
-        settings = {"epsilon": np.float32(1e-5).item(), "momentum": 0.9, **attributes_of(node)}
-        image = self._images.get(x.ir)
-        if uses_batch_statistics:
-            if self._for_accelerator and not (image or self._synchronised) and accelerated.suits_cudnn(x):
-                y, *moments = accelerated.batch_norm(x, scale, bias, settings["epsilon"])
-            else:
-                channels = Channels.tuned(image) if image else Channels.plain(x)
-                y, *moments = by_batch_statistics(
-                    channels, scale, bias, settings["epsilon"], synchronised=self._synchronised
-                )
-            names = [value.ir.name or "" for value in running]
-            outputs = [self._new_output(f"{name}_batch", value) for name, value in zip(names, moments, strict=True)]
-            self.statistics.append(BatchStatistics(names[0], names[1], outputs[0], outputs[1], settings["momentum"]))
-        elif image:
-            y = by_running_statistics(Channels.tuned(image), scale, bias, running[0], running[1], settings["epsilon"])
+    def batch_norm(self, node: ir.Node, *, synchronised: bool, for_accelerator: bool) -> None:
+        x, scale, bias, *running = (self._g.wrap(value) for value in node.inputs if value is not None)
+        site, epsilon = NodeSite(node, x, self._findings), node.attributes.get_float("epsilon", _EPSILON)
+        if self._uses_kernels and not synchronised and (found := layers.batch_norm(site, x, scale, bias, epsilon)):
+            successor, *moments = found
+        elif for_accelerator and not synchronised and accelerated.suits_cudnn(x):
+            y, *moments = accelerated.batch_norm(x, scale, bias, epsilon)
+            successor = Successor(y)
         else:
-            node.attributes.pop("training_mode", None)
-            node.resize_outputs(1)
-            return
-        if image:
-            self._images[node.outputs[0]] = image.with_value(y)
-        else:
-            _redirect(node, y.cast(x.dtype))
+            is_last = site.is_channels_last(x)
+            y, *moments = by_batch_statistics(
+                site.laid_out(x, is_last), 3 if is_last else 1, scale, bias, epsilon, synchronised=synchronised
+            )
+            successor = Successor(y.cast(x.dtype), is_last)
+        self._findings.successors[node.outputs[0]] = successor
+        names, momentum = [value.ir.name or "" for value in running], node.attributes.get_float("momentum", _MOMENTUM)
+        outputs = [self._new_output(f"{name}_batch", value) for name, value in zip(names, moments, strict=True)]
+        self.statistics.append(BatchStatistics(names[0], names[1], outputs[0], outputs[1], momentum))
+
+    def frozen_batch_norm(self, node: ir.Node) -> None:
+        node.attributes.pop("training_mode", None)
+        node.resize_outputs(1)
+        x, scale, bias, *running = (self._g.wrap(value) for value in node.inputs if value is not None)
+        # The kernel has no gradient for the statistics.
+        may_train = any(v.constant is None and (v.ir.producer() or v.ir.name in self._parameters) for v in running)
+        if self._uses_kernels and not may_train:
+            site, epsilon = NodeSite(node, x, self._findings), node.attributes.get_float("epsilon", _EPSILON)
+            if found := layers.batch_norm(site, x, scale, bias, epsilon, running):
+                self._findings.successors[node.outputs[0]] = found[0]
 
     def finish(self) -> ir.Model:
-        for value, image in self._images.items():
-            is_tuned = (reader.outputs[0] in self._images for reader in value.consumers())
-            if (node := value.producer()) is not None and (value.is_graph_output() or not all(is_tuned)):
-                with self.g.annotated(lineage(node)):
-                    _redirect(node, image.plain())
-        self.g.model.graph.sort()
-        return self.g.finish()
+        g = self._g
+        for value, successor in self._findings.successors.items():
+            if (node := value.producer()) is not None:
+                with g.before(node), g.annotated(lineage(node)):
+                    _redirect(node, successor.plain())
+        g.model.graph.sort()
+        g.finish()
+        for node in g.model.graph if self._uses_kernels else ():
+            if node.outputs[0].type is not None:
+                elementwise.attach_gradient_kernels(g.wrap(node.outputs[0]), node, self._findings.threads)
+        return g.model
 
     def _new_output(self, name: str, value: Value) -> str:
         # A copy, because two batch norms of one input share their moments.
-        [copy] = self.g.node("Identity", [value], [], [value.spec])
-        self.g.label(copy, name)
-        self.g.model.graph.outputs.append(copy.ir)
+        [copy] = self._g.node("Identity", [value], [], [value.spec])
+        self._g.label(copy, name)
+        self._g.model.graph.outputs.append(copy.ir)
         return copy.ir.name or ""
 
 

@@ -7,6 +7,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingKernel
 
+from devplace import kernels
 from devplace.autodiff import vjp
 from tests.support.reference_operators import OPERATORS
 
@@ -30,11 +31,15 @@ def model_of(nodes, inputs, outputs, constants=None, opset=21):
     return onnx.shape_inference.infer_shapes(model)
 
 
-def in_onnx_runtime(proto):
+def in_onnx_runtime(proto, threads=1):
     """A function from named inputs to named outputs."""
     options = ort.SessionOptions()
-    options.intra_op_num_threads = 1
+    options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    if any(opset.domain == kernels.DOMAIN for opset in proto.opset_import):
+        options.register_custom_ops_library(str(kernels.library()))
+        # So that a sanitizer sees the ends of each tensor.
+        options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     session = ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return _by_name(session, proto)
 

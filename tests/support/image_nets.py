@@ -6,7 +6,7 @@ import onnx_ir as ir
 from onnx import helper
 
 from devplace.autodiff import differentiate
-from devplace.tuning import rewrite_for_training
+from devplace.tuning import rewrite_for_training, spare_memory
 from tests.support.gradients import in_any_runtime, model_of
 
 
@@ -58,7 +58,7 @@ class ImageNet:
         operators = {node.op_type for node in graph.model.graph}
         wrt = {name: f"d{name}" for name in wrt or self.feeds}
         forms = {"for_accelerator": options.get("for_accelerator", False)}
-        proto = ir.to_proto(differentiate(graph.model, self.output, wrt, seed="seed", **forms))
+        proto = ir.to_proto(spare_memory(differentiate(graph.model, self.output, wrt, seed="seed", **forms)))
         onnx.checker.check_model(proto, full_check=True)
         feeds = self.feeds | {name: layout.to_tuned(self.feeds[name]) for name, layout in graph.layouts.items()}
         sizes = [size.dim_value or len(feeds["x"]) for size in proto.graph.output[0].type.tensor_type.shape.dim]

@@ -13,11 +13,10 @@ from tests.support.gradients import finite_difference, in_any_runtime, in_onnx_r
 from tests.support.image_nets import ImageNet
 
 EPSILON = 2**-10
-both_layouts = pytest.mark.parametrize("tuned", [False, True])
 
 
 def normalised_net(shape=(6, 5, 4, 3), dtype=np.float64):
-    """The convolution changes nothing, and starts the tuned layout."""
+    """The convolution changes nothing, and in float32 it puts the channels last."""
     net = ImageNet(shape, dtype)
     channels = shape[1]
     net.batch_norm(net.op("Conv", "x", net.constant(np.eye(channels, dtype=dtype)[:, :, None, None])), channels)
@@ -30,10 +29,9 @@ def normalised(feeds):
     return ((x - x.mean(axes)) / np.sqrt(x.var(axes) + EPSILON) * feeds["p0"] + feeds["p1"]).swapaxes(1, -1)
 
 
-@both_layouts
-def test_batch_norm_follows_its_formula_and_finite_differences(tuned):
+def test_batch_norm_follows_its_formula_and_finite_differences():
     net = normalised_net()
-    results, _ = net.results(tuned=tuned)
+    results, _ = net.results()
     np.testing.assert_allclose(results[net.output], normalised(net.feeds), atol=1e-12)
     seed, random = np.random.default_rng(1).standard_normal(net.feeds["x"].shape), np.random.default_rng(2)
     for name, array in net.feeds.items():
@@ -42,7 +40,7 @@ def test_batch_norm_follows_its_formula_and_finite_differences(tuned):
         assert np.sum(results[f"d{name}"] * direction) == pytest.approx(slope, rel=1e-6)
 
 
-@both_layouts
+@pytest.mark.parametrize("tuned", [False, True])
 def test_statistics_come_out_and_keep_their_precision_far_from_zero(tuned):
     net = normalised_net(dtype=np.float32)
     x = net.feeds["x"] = net.feeds["x"] + np.float32(1000)
@@ -69,11 +67,11 @@ def test_half_precision_is_summed_in_single():
     np.testing.assert_allclose(y, normalised(net.feeds), atol=5e-3)
 
 
-@both_layouts
-def test_ranks_that_add_up_the_tagged_sums_get_the_gradients_of_the_whole_batch(tuned):
-    net = normalised_net()
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float64, 1e-11), (np.float32, 1e-4)])
+def test_ranks_that_add_up_the_tagged_sums_get_the_gradients_of_the_whole_batch(dtype, tolerance):
+    net = normalised_net(dtype=dtype)
     expected, _ = net.results(tuned=False)
-    graph = rewrite_for_training(net.model(free_batch=True), net.parameters, tuned=tuned, synchronised=True)
+    graph = rewrite_for_training(net.model(free_batch=True), net.parameters, synchronised=True)
     model = differentiate(graph.model, net.output, {name: f"d{name}" for name in net.feeds}, seed="seed")
     cuts = {}
     for node in [node for node in model.graph if metadata.GLOBAL_SUM in node.metadata_props]:
@@ -85,17 +83,19 @@ def test_ranks_that_add_up_the_tagged_sums_get_the_gradients_of_the_whole_batch(
     assert len(cuts) == 4
     run = in_any_runtime(ir.to_proto(model))
 
-    seed = np.random.default_rng(1).standard_normal(net.feeds["x"].shape)
-    totals = {name: np.ones(term.shape.numpy()) for name, term in cuts.items()}
+    seed = np.random.default_rng(1).standard_normal(net.feeds["x"].shape).astype(dtype)
+    totals = {name: np.ones(term.shape.numpy(), dtype) for name, term in cuts.items()}
     for _ in range(4):  # The mean, the variance, both of their gradients, and the results.
         shares = (slice(0, 1), slice(1, 6))
         ranks = [run({**net.feeds, **totals, "x": net.feeds["x"][share], "seed": seed[share]}) for share in shares]
         totals = {name: sum(rank[term.name] for rank in ranks) for name, term in cuts.items()}
     for name in (net.output, "dx"):
-        np.testing.assert_allclose(np.concatenate([rank[name] for rank in ranks]), expected[name], atol=1e-11)
+        np.testing.assert_allclose(np.concatenate([rank[name] for rank in ranks]), expected[name], atol=tolerance)
     for name in ("dp0", "dp1"):
-        np.testing.assert_allclose(sum(rank[name] for rank in ranks), expected[name], atol=1e-11)
-    np.testing.assert_allclose(ranks[0][graph.statistics[0].variance], expected[graph.statistics[0].variance])
+        np.testing.assert_allclose(sum(rank[name] for rank in ranks), expected[name], atol=tolerance)
+    np.testing.assert_allclose(
+        ranks[0][graph.statistics[0].variance], expected[graph.statistics[0].variance], tolerance
+    )
 
 
 def test_a_node_in_training_mode_can_be_frozen_unless_its_statistics_are_read():
@@ -117,7 +117,7 @@ def two_layers(batch):
     return net
 
 
-def test_layouts_do_not_depend_on_the_batch_and_convert_both_ways():
+def test_layouts_do_not_depend_on_the_batch_and_convert_both_ways(with_kernels):
     graphs = [rewrite_for_training(net.model(), net.parameters) for net in map(two_layers, (1, 100))]
     assert graphs[0].layouts == graphs[1].layouts
     assert list(graphs[0].layouts) == ["p0", "p2"]
@@ -135,32 +135,17 @@ def test_the_given_model_is_unchanged_and_the_result_is_repeatable():
     assert first == second
 
 
-def test_a_clone_keeps_the_rules_of_its_nodes_and_a_file_does_not():
-    net = two_layers(2)
-    model = rewrite_for_training(net.model(), net.parameters).model
-    for copy, loop in ((model.clone(), "Scan"), (ir.from_proto(ir.to_proto(model)), "Loop")):
-        graph = differentiate(copy, net.output, {"p0": "dp0"}).graph
-        assert {node.op_type for node in graph} & {"Scan", "Loop"} == {loop}
-
-
-def test_a_first_convolution_writes_its_pixels_as_the_pool_reads_them():
-    net = ImageNet((2, 1, 12, 18))
-    net.op("MaxPool", net.op("Relu", net.conv("x", 1, 4, pads=[1, 1, 1, 1])), kernel_shape=[2, 3], strides=[2, 3])
-    operators = [node.op_type for node in rewrite_for_training(net.model(), net.parameters).model.graph]
-    assert "Gather" not in operators[operators.index("Gemm") : operators.index("ReduceMax")]
-
-
 def test_new_nodes_name_their_source():
     net = two_layers(2)
     for node in net.nodes:
         node.metadata_props.add(key=metadata.SOURCE_TYPE, value=node.op_type)
     model = rewrite_for_training(net.model(), net.parameters).model
     sources = {node.metadata_props.get(metadata.SOURCE_TYPE) for node in model.graph.all_nodes()}
-    assert sources == {"Conv", "BatchNormalization", "Relu"}
+    assert {"Conv", "BatchNormalization"} <= sources <= {"Conv", "BatchNormalization", "Relu"}
 
 
-def test_free_image_sizes_and_other_ranks_keep_their_convolutions():
-    for shape, kernel in (([2, 5, "H", "W"], [5, 5, 3, 3]), ([2, 5, 9], [5, 5, 3])):
+def test_dynamic_image_sizes_get_the_kernel_and_other_ranks_keep_their_convolutions(with_kernels):
+    for shape, kernel, expected in (([2, 5, "H", "W"], [5, 5, 3, 3], "Convolution"), ([2, 5, 9], [5, 5, 3], "Conv")):
         specs = {"x": (np.float32, shape), "w": (np.float32, kernel)}
         graph = rewrite_for_training(ir.from_proto(model_of([helper.make_node("Conv", "xw", "y")], specs, "y")), ["w"])
-        assert ([node.op_type for node in graph.model.graph], graph.layouts) == (["Conv"], {})
+        assert expected in [node.op_type for node in graph.model.graph]

@@ -7,12 +7,12 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from devplace import tracing
+from devplace import kernels, tracing
 from devplace.arguments import require, require_precision
 from devplace.devices import CPU, Device, backend_of
 from devplace.devices.forks import after_fork
@@ -71,6 +71,8 @@ class SessionSettings:
     """Unless it is `float32`, a GPU may round the factors of products to TF32. A `float16` graph has its own casts."""
     deterministic: bool = False
     """Kernels that add in an order of their own give way to slower ones, where ONNX Runtime has these."""
+    uses_kernels: bool = False
+    """The graph has operators of `devplace.kernels`."""
 
     def __post_init__(self) -> None:
         require_precision(self.precision)
@@ -139,6 +141,7 @@ class Program:
             providers.require(device), threads, spin, cuda_stream, pooled, precision, deterministic
         )
         pinned, plan = prepare(model, settings.device, fallback)
+        settings = replace(settings, uses_kernels=kernels.DOMAIN in pinned.opset_imports)
         with serialized(pinned) as content:
             if not pooled or settings.device.kind not in _SAVES_ITS_GRAPH:
                 return cls(content, plan, settings)
@@ -269,6 +272,8 @@ def _options(settings: SessionSettings, optimized: bool, save_optimized: Path | 
         entries["session.use_device_allocator_for_initializers"] = "1"
         options.enable_mem_reuse = False  # Or a dead tensor's memory is held until another of its shape needs it.
     options.use_deterministic_compute = settings.deterministic
+    if settings.uses_kernels:
+        options.register_custom_ops_library(str(kernels.library()))
     if optimized:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     if save_optimized:

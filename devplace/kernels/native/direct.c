@@ -1,0 +1,153 @@
+/* A convolution as the product of its patches (im2col) and its weights. Both are gathered a cached block at a time. */
+#include "products.h"
+#include "sums.h"
+#include "sweeps.h"
+
+enum { DEPTH = 384, ROW_BLOCK = 96, MOST_ROWS = 1536, MOST_COLUMNS = 256, TASKS_FOR_A_THREAD = 4 };
+
+static Size patch_size(const Convolution *c) { return c->sweep.y.taps * c->sweep.x.taps * c->source.channels; }
+
+static Size work_of(const Convolution *c) {
+  return positions(&c->sweep) * (patch_size(c) + 1) * pieces(c->result.channels, LANES);
+}
+
+static bool reads_in_place(const Axis *a) { return a->taps == 1 && a->stride == 1 && !a->first && a->count == a->size; }
+static bool is_pointwise(const Sweep *s) { return reads_in_place(&s->y) && reads_in_place(&s->x); }
+
+/* As even as they can be in multiples of `unit`, and no larger than `limit`. */
+static Size piece_size(Size count, Size limit, Size unit) {
+  return rounded_up(pieces(most(count, 1), pieces(most(count, 1), limit)), unit);
+}
+
+/* Columns [first, first + columns) of the patches of so many positions. */
+static void gather_patches(const Convolution *c, float *to, Size pitch, Size row, Size rows, Size first, Size columns) {
+  const Sweep s = c->sweep;
+  const Pixels source = c->source;
+  const Position origin = position_at(&s, row);
+  /* Where the taps of a line lie side by side, they are copied as one run. */
+  const Size run_taps = s.x.step == 1 && source.channels == source.pitch ? s.x.taps : 1;
+  const Size run = run_taps * source.channels;
+  for (Size column = first, length; column < first + columns; column += length) {
+    const Size skipped = column % run, tap = column / run * run_taps, tap_y = tap / s.x.taps, tap_x = tap % s.x.taps;
+    length = least(run - skipped, first + columns - column);
+    float *patch = to + column - first;
+    Position at = origin;
+    for (Size i = 0; i < rows; i++, patch += pitch, advance(&s, &at)) {
+      Size y = coordinate(&s.y, at.y, tap_y), x = coordinate(&s.x, at.x, tap_x);
+      Size offset = source_pixel(&s, at.image, y, x) * source.pitch + skipped;
+      if (is_inside(&s.y, y) && x >= 0 && x + run_taps <= s.x.size) {
+        copy_floats(patch, source.data + offset, length);
+        continue;
+      }
+      Size low = most(0, -x * source.channels - skipped), high = least(length, (s.x.size - x) * source.channels - skipped);
+      clear_floats(patch, length);
+      if (is_inside(&s.y, y) && low < high) copy_floats(patch + low, source.data + (offset + low), high - low);
+    }
+  }
+}
+
+/* Rows [first, first + depth) of the weights as a matrix, for one panel of its columns. */
+static void pack_weights(const Convolution *c, float *panel, Size first, Size depth, Size column, Size columns) {
+  const Size inputs = c->source.channels, taps = c->sweep.x.taps;
+  for (Size row = first, rows; row < first + depth; row += rows) {
+    Size tap = row / inputs, input = row % inputs;
+    const float *from = tap_weights(c, tap / taps, tap % taps) + input * c->weights.input + column * c->weights.output;
+    rows = least(inputs - input, first + depth - row);
+    pack_panel(panel + (row - first) * rounded_up(columns, LANES), from, rows, c->weights.input, columns, c->weights.output);
+  }
+}
+
+/* Each task has a block of the result, and goes over one shard of the depth. */
+typedef struct {
+  const Convolution *convolution;
+  Size rows, columns, depth; /* Of a task's block, and of one product. */
+  Size row_blocks, column_blocks, shard;
+  float *memory, *parts;
+  Size memory_size, left_pitch;
+} Blocks;
+
+static void result_block(const void *job, Size index, Size worker) {
+  const Blocks *b = job;
+  const Convolution *c = b->convolution;
+  const Sweep *s = &c->sweep;
+  const Size top = index / b->column_blocks * b->rows, bottom = least(top + b->rows, positions(s));
+  const Size left = index % b->column_blocks * b->columns, right = least(left + b->columns, c->result.channels);
+  float *panels = b->memory + worker * b->memory_size, *patches = panels + b->depth * b->columns;
+  Size places[ROW_BLOCK], first = 0;
+  do { /* Even with no taps, the result must be written. */
+    Product p = {.depth = least(b->depth, patch_size(c) - first), .a_step = 1, .places = places};
+    for (Size column = left; column < right; column += PANEL) {
+      pack_weights(c, panels + (column - left) * b->depth, first, p.depth, column, least(PANEL, right - column));
+    }
+    for (Size row = top; row < bottom; row += ROW_BLOCK) {
+      p.rows = least(ROW_BLOCK, bottom - row);
+      if (is_pointwise(s)) p.a = c->source.data + row * c->source.pitch + first, p.a_row = c->source.pitch;
+      else gather_patches(c, patches, p.a_row = b->left_pitch, row, p.rows, first, p.depth), p.a = patches;
+      Position at = position_at(s, row);
+      for (Size i = 0; i < p.rows; i++, advance(s, &at)) places[i] = result_pixel(s, at) * c->result.pitch;
+      for (Size column = left; column < right; column += PANEL) {
+        p.columns = least(PANEL, right - column), p.b = panels + (column - left) * b->depth;
+        p.c = c->result.data + column;
+        p.start = first ? p.c : c->addend ? c->addend + column : NULL;
+        p.bias = c->bias && !first ? c->bias + column : NULL;
+        multiply(&p);
+      }
+    }
+  } while ((first += b->depth) < patch_size(c));
+}
+
+void direct(Call *call, const Convolution *c) {
+  const Team team = team_for(call, work_of(c));
+  const Size rows = positions(&c->sweep), columns = c->result.channels;
+  Blocks b = {c, piece_size(rows, MOST_ROWS, TILE_ROWS), piece_size(columns, MOST_COLUMNS, PANEL)};
+  b.depth = piece_size(patch_size(c), DEPTH, 16);
+  /* Fewer rows pack the weights more often, and fewer columns gather the patches more often. */
+  while (team.threads > 1 && pieces(rows, b.rows) * pieces(columns, b.columns) < TASKS_FOR_A_THREAD * team.threads) {
+    if (b.rows > 2 * b.columns) b.rows = piece_size(rows, pieces(b.rows, 2), TILE_ROWS);
+    else if (b.columns > PANEL) b.columns = piece_size(columns, pieces(b.columns, 2), PANEL);
+    else break;
+  }
+  b.column_blocks = pieces(columns, b.columns), b.left_pitch = odd_pitch(b.depth);
+  b.memory_size = b.depth * b.columns + ROW_BLOCK * b.left_pitch;
+  b.memory = scratch(call, team.threads * b.memory_size);
+  parallel(team, pieces(rows, b.rows) * b.column_blocks, result_block, &b);
+}
+
+static void weights_block(const void *job, Size index, Size worker) {
+  const Blocks *b = job;
+  const Convolution *c = b->convolution;
+  const Size blocks = b->row_blocks * b->column_blocks, shard = index / blocks, outputs = c->result.channels;
+  const Size top = index % blocks / b->column_blocks * b->rows, left = index % b->column_blocks * b->columns;
+  const Size right = least(left + b->columns, outputs), end = least((shard + 1) * b->shard, positions(&c->sweep));
+  float *panel = b->memory + worker * b->memory_size, *patches = panel + b->depth * PANEL;
+  float *sums = b->parts ? b->parts + shard * patch_size(c) * outputs : c->weights.data;
+  Product p = {.rows = least(b->rows, patch_size(c) - top), .a = patches, .a_row = 1, .a_step = b->left_pitch, .b = panel};
+  p.c_row = b->parts ? outputs : c->weights.input;
+  for (Size first = shard * b->shard; first < end; first += b->depth) {
+    p.depth = least(b->depth, end - first);
+    gather_patches(c, patches, b->left_pitch, first, p.depth, top, p.rows);
+    for (Size column = left; column < right; column += PANEL) {
+      p.columns = least(PANEL, right - column), p.c = sums + top * p.c_row + column;
+      p.start = first > shard * b->shard ? p.c : NULL;
+      pack_panel(panel, c->result.data + first * c->result.pitch + column, p.depth, c->result.pitch, p.columns, 1);
+      multiply(&p);
+    }
+  }
+}
+
+void direct_weights(Call *call, const Convolution *c) {
+  const Team team = team_for(call, work_of(c));
+  const Size rows = patch_size(c), columns = c->result.channels, depth = positions(&c->sweep);
+  Blocks b = {c, piece_size(rows, 192, TILE_ROWS), piece_size(columns, 2 * MOST_COLUMNS, PANEL)};
+  b.row_blocks = pieces(rows, b.rows), b.column_blocks = pieces(columns, b.columns);
+  b.depth = piece_size(depth, 192, 1), b.left_pitch = odd_pitch(b.rows);
+  const Size blocks = b.row_blocks * b.column_blocks;
+  const bool may_shard = team.threads > 1 && c->weights.input == columns;
+  b.shard = rounded_up(pieces(depth, may_shard ? pieces(TASKS_FOR_A_THREAD * team.threads, blocks) : 1), b.depth);
+  const Size shards = pieces(depth, b.shard);
+  b.parts = shards > 1 ? scratch(call, shards * rows * columns) : NULL;
+  b.memory_size = b.depth * (PANEL + b.left_pitch);
+  b.memory = scratch(call, team.threads * b.memory_size);
+  parallel(team, blocks * shards, weights_block, &b);
+  if (b.parts) add_partial_sums(call, c->weights.data, b.parts, shards, rows * columns, rows * columns);
+}

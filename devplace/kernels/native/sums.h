@@ -1,0 +1,33 @@
+/* Sums that threads share. Each shard of the terms has a partial sum of its own, and those are added in order. */
+#pragma once
+
+#include "call.h"
+
+/* The rows of a matrix, in shards that stay in the cache. */
+typedef struct {
+  Size rows, columns, each, count;
+} Shards;
+
+/* Rows are added in registers, so many at a time. */
+enum { ROW_RUN = 8 };
+
+INLINE Shards shards_of(Size rows, Size columns) {
+  Size each = most(32, 32768 / most(columns, 1) / ROW_RUN * ROW_RUN);
+  return (Shards){rows, columns, each, pieces(rows, each)};
+}
+
+/* `first` and `end` go over the runs of one shard, as offsets into the matrix. */
+#define EACH_RUN(first, end, shards, index)                                                           \
+  for (Size first = (index) * (shards).each * (shards).columns, end,                                  \
+            last = least(((index) + 1) * (shards).each, (shards).rows) * (shards).columns;            \
+       (end = least(first + ROW_RUN * (shards).columns, last)) > first; first = end)
+
+INLINE Team team_of(Call *call, Shards shards) { return team_for(call, shards.rows * shards.columns / LANES); }
+
+/* The matrix that a tensor is when its last axis holds the columns. */
+Shards rows_of(Call *call, const Tensor *tensor);
+
+/* `count` partial sums of `size` floats, `pitch` apart. Nothing is done if `sum` is NULL. */
+void add_partial_sums(Call *call, float *sum, const float *parts, Size count, Size pitch, Size size);
+
+void sum_columns(Call *call, float *sum, const float *matrix, Shards shards);
