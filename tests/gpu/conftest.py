@@ -4,16 +4,26 @@ import os
 
 import pytest
 
+from devplace.errors import DeviceError
 from devplace.runtime.ort import providers
 from tests.support.webgpu import use_webgpu
 
-collect_ignore_glob = [] if os.environ.get("DEVPLACE_TEST_DEVICE") else ["test_*.py"]
+NAMED = os.environ.get("DEVPLACE_TEST_DEVICE")
+collect_ignore_glob = [] if NAMED else ["test_*.py"]
+
+
+def named_device():
+    return use_webgpu() if NAMED == "swiftshader" else NAMED
+
+
+def pytest_configure():
+    """One message, in place of an error in each test."""
+    try:
+        providers.require(named_device() or "cpu")
+    except DeviceError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 @pytest.fixture(scope="session")
 def device():
-    name = os.environ["DEVPLACE_TEST_DEVICE"]
-    if name == "swiftshader":
-        name = use_webgpu()
-    providers.require(name)
-    return name
+    return named_device()
