@@ -112,13 +112,14 @@ class Programs:
         self.synchronised = settings.sync_batch_norm and ranks > 1 and bool(task.trainable.batch_norms)
         self._is_tuned = is_tuned(settings, device)
         self.usual: Shapes = ()
-        # Lengths that vary seldom repeat, but the gradient of a standard Conv is fastest for a fixed size of image.
+        # Lengths that vary seldom repeat, but fixed sizes make the gradient of a Conv fastest, and let a GPU replay.
         has_lengths = any(
             None in (task.columns[column].shape or ()) for name, column in task.feeds.items() if name == column
         )
         has_images = any(node.op_type == "Conv" for node in task.model.graph)
         is_ragged = bool(task.layouts.ragged(task.feeds.values()))
-        self._fixes_sizes = not (self._has_sums or is_ragged) and (has_images or not has_lengths)
+        is_worth_fixing = has_images or not has_lengths or self.is_on_device
+        self._fixes_sizes = is_worth_fixing and not (self._has_sums or is_ragged)
         self._needs_fixed_sizes = False
         self._changing = (*task.trainable.parameters, *task.trainable.statistics)
         self._shared = {

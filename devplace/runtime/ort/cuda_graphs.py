@@ -42,22 +42,25 @@ class _Replay:
         self._gpu.call("cudaGraphLaunch", self._executable, self._stream)
 
 
-def capture(gpu: CudaGpu, stream: int, work: Callable[[], object]) -> Callable[[], None] | None:
-    """None if `work` waits, allocates, or relies on the host. Either way the GPU has done none of it."""
+def capture(gpu: CudaGpu, stream: int, work: Callable[[], object]) -> Callable[[], None] | str:
+    """Gives the reason instead, if `work` waits, allocates or relies on the host. The GPU has done none of it."""
     graph, status = ctypes.c_void_p(), ctypes.c_int()
     try:
         gpu.call("cudaStreamBeginCapture", stream, _THREAD_LOCAL)
         try:
             gpu.call("cudaStreamIsCapturing", stream, ctypes.byref(status))
             if status.value != _CAPTURING:
-                return None
+                return "CUDA does not capture its stream"
             work()
         finally:
-            gpu.call("cudaStreamEndCapture", stream, ctypes.byref(graph))
-        return _Replay(gpu, stream, graph) if _can_repeat(gpu, graph) else None
-    except (DeviceError, RunError):
+            with contextlib.suppress(DeviceError):  # It only repeats what spoilt the capture, and gives no graph.
+                gpu.call("cudaStreamEndCapture", stream, ctypes.byref(graph))
+        if not (graph and _can_repeat(gpu, graph)):
+            return "one of its kernels relies on the host"
+        return _Replay(gpu, stream, graph)
+    except (DeviceError, RunError) as error:
         gpu.forget_error()
-        return None
+        return str(error).rpartition(". ")[0]  # Without the remedy.
     finally:
         if graph:
             gpu.call("cudaGraphDestroy", graph)

@@ -51,7 +51,7 @@ class CudaQueue(WorkQueue):
     def __init__(self, device: Device) -> None:
         super().__init__(device)
         self.gpu = gpu = providers.cuda_gpu(device)
-        # A blocking stream is ordered with the default one, on which ONNX Runtime copies outside of runs.
+        # A blocking stream is ordered with the default one, and a kernel that uses that one spoils a capture.
         self.stream, self._uploading, self._uploaded = (
             gpu.new_stream(is_blocking=True),
             gpu.new_stream(),
@@ -105,11 +105,14 @@ class CudaQueue(WorkQueue):
         del self._busy[:ending]
 
     def run(self, binding: Binding, inputs: Mapping[str, Tensor], *, needs_host: bool) -> dict[str, Any]:
-        # Where the host takes part, the next run would reuse host memory that a copy has yet to read.
-        self._unwaited[binding] = runs = 0 if needs_host else (self._unwaited.get(binding, 0) + 1) % _WAIT_EVERY
-        return binding.run(inputs, waits=not runs and not self._is_capturing)
+        if needs_host:
+            # ONNX Runtime copies inputs beside the stream, and reuses host memory that a copy has yet to read.
+            self.wait()
+            return binding.run(inputs)
+        self._unwaited[binding] = runs = (self._unwaited.get(binding, 0) + 1) % _WAIT_EVERY
+        return binding.run(inputs, waits=not (runs or self._is_capturing))
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | str:
         self._is_capturing, collects = True, gc.isenabled()
         gc.disable()  # What it found might free GPU memory, which a capture forbids.
         try:

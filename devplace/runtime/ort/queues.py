@@ -24,7 +24,7 @@ _opening = threading.Lock()
 class WorkQueue:
     """This one does each thing at once, and suits any device. CUDA's returns before the work is done.
 
-    Whoever queues work holds `lock`. `DeviceTensor.numpy` and `copy_from` take their turn after all that was queued.
+    Whoever queues work holds `lock`. `DeviceTensor.numpy` and `copy_from` are not queued, so `wait` before them.
     """
 
     can_capture = False
@@ -66,9 +66,9 @@ class WorkQueue:
         """As `Binding.run`. Unless the host takes part, it need not have ended."""
         return binding.run(inputs)
 
-    def capture(self, work: Callable[[], object]) -> Callable[[], None] | None:
-        """What does again the device's part of `work`, which is not done now. None if that would not be the same."""
-        return None
+    def capture(self, work: Callable[[], object]) -> Callable[[], None] | str:
+        """What does the device's part of `work` at each call, though not now; or why that would not be the same."""
+        return f"{self.device} cannot replay"
 
     def trim(self) -> None:
         """Give back the memory that nothing uses."""

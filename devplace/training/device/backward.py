@@ -120,7 +120,6 @@ class DevicePasses(Passes):
 
     def _fed(self, batch: Batch, *, is_training: bool) -> dict[str, Any]:
         if not is_training:
-            self._queue.wait()  # Which frees the buffers of the batch before.
             return super()._fed(batch, is_training=is_training)
         (arrays, uploaded), self._ahead = self._ahead, (None, {})
         return uploaded if arrays is batch.arrays else super()._fed(batch, is_training=is_training)

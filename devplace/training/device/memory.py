@@ -64,10 +64,12 @@ class DeviceMemory:
     def upload(self, name: str, array: Array) -> None:
         self.reserve(name, array.size)
         if array.size:
+            self.queue.wait()
             self._tensors[name].copy_from(array)
 
     def download(self, name: str, array: Array) -> None:
         if array.size:
+            self.queue.wait()
             array[...] = self._tensors[name].numpy()
 
     def free(self) -> None:

@@ -1,6 +1,5 @@
 """Inputs and outputs of a graph that lie side by side in flat tensors."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -48,15 +47,13 @@ def with_flat_ends(model: ir.Model, inputs: Iterable[Parts], outputs: Iterable[P
 
 def joined(g: Builder, packing: Packing, parts: Mapping[str, Value]) -> Value:
     """The flat tensor with these parts, and zeros everywhere else."""
-    # CUDA's Concat uploads an index for each position along its axis, so that axis is made short.
-    width = math.gcd(ALIGNMENT, *(math.prod(packing.shapes[name]) for name in parts))
 
     def gap(size: int) -> list[Value]:
-        return [g.constant(np.zeros((size // width, width), np.float32))] if size else []
+        return [g.constant(np.zeros(size, np.float32))] if size else []
 
-    rows, end = list[Value](), 0
+    pieces, end = list[Value](), 0
     for name, where in packing.slices.items():
         if name in parts:
-            rows += [*gap(where.start - end), parts[name].reshape([(where.stop - where.start) // width, width])]
+            pieces += [*gap(where.start - end), parts[name].ravel()]
             end = where.stop
-    return g.concat([*rows, *gap(packing.size - end)]).ravel()
+    return g.concat([*pieces, *gap(packing.size - end)])

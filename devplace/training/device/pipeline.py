@@ -1,5 +1,6 @@
 """Programs that run on a device's queue, one after another, and are replayed as CUDA graphs where that is safe."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Self, cast
@@ -8,6 +9,7 @@ import numpy as np
 
 from devplace import tracing
 from devplace.devices import CPU
+from devplace.errors import DevplaceWarning
 from devplace.runtime.ort import Program, Tensor
 from devplace.runtime.ort.queues import WorkQueue
 from devplace.training.passes.stages import Stage
@@ -45,12 +47,11 @@ class DevicePipeline:
         }
         """What is fed, and read on the device."""
         self.on_device = {*resident, *self._handed_on}
-        self._needs_host = [
-            not (each.crossings and each.crossings.is_empty and each.outputs.keys() <= self.on_device)
-            for each in programs
-        ]
+        self._needs_host = not all(
+            each.crossings and each.crossings.is_empty and each.outputs.keys() <= self.on_device for each in programs
+        )
         self._is_fixed = all(spec.nbytes is not None for program in programs for spec in program.inputs.values())
-        self.replays = replays and queue.can_capture and self._is_fixed and not any(self._needs_host)
+        self.replays = replays and queue.can_capture and self._is_fixed and not self._needs_host
         self._graphs: list[Callable[[], None]] = []
         self._runs = self._runs_in_era = self._failed_captures = 0
         self._era = queue.era = queue.era + 1
@@ -89,36 +90,48 @@ class DevicePipeline:
         if self._era != queue.era:
             self._graphs, self._runs_in_era = [], 0
         # A profile shows operators only where they are launched one by one.
-        captures = self.replays and self._runs_in_era >= _RUNS_BEFORE_CAPTURE and not tracing.active()
-        graphs, self._graphs = self._graphs, []
+        if self.replays and not self._graphs and self._runs_in_era >= _RUNS_BEFORE_CAPTURE and not tracing.active():
+            self._capture()
         for index in range(len(self._bindings)):
-            stage = partial(self._run_stage, index, values)
-            if captures and len(graphs) == index:
-                graphs += [graph] if (graph := queue.capture(stage)) else []
-            if index < len(graphs):
-                graphs[index]()
+            if self._graphs:
+                self._graphs[index]()
             else:
-                stage()
+                self._run_stage(index, values)
             if after is not None and len(self._bindings) > 1:
                 after(self, index, values)
-            for name in self._needed[index]:
-                if name in self._handed_on and self._last_reader[name] == index:
-                    values.pop(name, None)
-        if len(graphs) == len(self._bindings):
-            self._graphs, self._failed_captures = graphs, 0
-        else:
-            self._failed_captures += captures
+        if not self._graphs:
             self._note_plain_run()
 
     def _run_stage(self, index: int, values: dict[str, Tensor]) -> None:
         binding, needed = self._bindings[index], self._needed[index]
-        inputs = {name: values[name] for name in needed}
-        values.update(self._queue.run(binding, inputs, needs_host=self._needs_host[index]))
+        values.update(self._queue.run(binding, {name: values[name] for name in needed}, needs_host=self._needs_host))
         binding.release(needed)
+        for name in self._handed_on.intersection(needed):
+            if self._last_reader[name] == index:
+                del values[name]
+
+    def _capture(self) -> None:
+        """All stages before the first is launched, since an exchange that is under way may use the default stream."""
+        values, graphs = dict[str, Tensor](), []
+        for index in range(len(self._bindings)):
+            if isinstance(graph := self._queue.capture(partial(self._run_stage, index, values)), str):
+                self._note_failed_capture(graph)
+                return
+            graphs.append(graph)
+        self._graphs, self._failed_captures = graphs, 0
+
+    def _note_failed_capture(self, reason: str) -> None:
+        self._failed_captures += 1
+        if self._failed_captures == _MOST_FAILED_CAPTURES:
+            self.replays = False
+            message = (
+                f"the step cannot be replayed as a CUDA graph, so its kernels are launched one by one: {reason}. "
+                "The results are the same. `cuda_graphs=False` accepts that."
+            )
+            warnings.warn(message, DevplaceWarning, stacklevel=2)
 
     def _note_plain_run(self) -> None:
         self._runs, self._runs_in_era = self._runs + 1, self._runs_in_era + 1
-        self.replays &= self._failed_captures < _MOST_FAILED_CAPTURES
         if self._runs == 1 or not self._is_fixed:
             self._queue.era += 1
         self._era = self._queue.era

@@ -8,13 +8,16 @@ from devplace.devices import CPU
 from devplace.graph.nodes import values_read
 from devplace.tensors import Dim, TensorSpec
 from devplace.training.device.pipeline import DevicePipeline
+from devplace.training.losses import AROUND
+from devplace.training.passes.dropout import PLACE
+from devplace.training.programs import SEED
 
 _CONTROL_FLOW = ("If", "Loop", "Scan")
 
 
 def nodes_on_cpu(pipeline: DevicePipeline) -> tuple[list[dict[str, Any]], int]:
     """Those that compute, by the operator that they came from; and the number of those that only work out shapes."""
-    from_shapes: set[str | None] = set()
+    from_shapes: set[str | None] = {SEED, PLACE, AROUND}  # The host knows these few numbers as well.
     found: dict[tuple[str, str, str], list[str]] = {}
     shape_nodes = 0
     for stage, program in zip(pipeline.stages, pipeline.programs, strict=True):

@@ -7,7 +7,6 @@ import numpy as np
 import onnx_ir as ir
 
 from devplace.graph import Builder, Value
-from devplace.graph.pins import pin
 from devplace.runtime.ort import DeviceTensor, Tensor
 from devplace.training.device.memory import GRADIENT, PARAMETERS, STATISTICS, DeviceMemory, next_of
 from devplace.training.device.mirror import Mirror
@@ -16,12 +15,11 @@ from devplace.training.device.pipeline import DevicePipeline
 from devplace.training.device.placement import copied_bytes, nodes_on_cpu
 from devplace.training.objective.building import MEANS
 from devplace.training.packing import gradient_of
+from devplace.training.passes.for_cuda import fold_sizes, narrow_concats, pin_unordered_sums
 from devplace.training.passes.stages import Stage
 from devplace.training.passes.statistics import updated
 from devplace.training.programs import Programs
 from devplace.tuning import BatchStatistics
-
-_SCATTERS = ("ScatterElements", "ScatterND")
 
 
 class DevicePrograms(Programs):
@@ -39,9 +37,9 @@ class DevicePrograms(Programs):
         """Loaded, with no memory yet."""
         settings, queue = self._settings, self.memory.queue
         options = {"precision": settings.precision, "deterministic": settings.deterministic, "spin": False}
-        programs = [
-            queue.load(stage.model, threads=self._threads, fallback=settings.fallback, **options) for stage in stages
-        ]
+        # Each session has threads of its own, and synchronised batch norm makes two sessions of each layer.
+        threads = 1 if self.synchronised and not settings.fallback else self._threads
+        programs = [queue.load(stage.model, threads=threads, fallback=settings.fallback, **options) for stage in stages]
         resident = {name for parts in self._parts(is_training) for name in parts.names}
         resident |= {*self._shared, *self._tables, *[MEANS, next_of(STATISTICS)] * is_training}
         return DevicePipeline(queue, stages, programs, resident, replays=settings.cuda_graphs)
@@ -64,6 +62,7 @@ class DevicePrograms(Programs):
         for name in self._shared.keys() & {name for program in pipeline.programs for name in program.inputs_on_device}:
             if name not in self._uploaded:
                 self._uploaded[name] = memory.queue.zeros(self._shared[name].shape, self._shared[name].dtype)
+                memory.queue.wait()
                 self._uploaded[name].copy_from(self._shared[name])
             tensors[name] = self._uploaded[name]
         if is_training:
@@ -102,9 +101,10 @@ class DevicePrograms(Programs):
 
     def _finished(self, model: ir.Model, *, is_training: bool) -> ir.Model:
         model = super()._finished(model, is_training=is_training)
-        for node in model.graph.all_nodes() if self._settings.deterministic and self._device.kind == "cuda" else ():
-            adds = node.op_type in _SCATTERS and node.attributes.get_string("reduction", "none") != "none"
-            if adds or node.op_type == "ConvTranspose":
-                pin(node, "the GPU may add in any order, and the run is to be deterministic")
+        if self._device.kind == "cuda":
+            fold_sizes(model)
+            narrow_concats(model)
+            if self._settings.deterministic:
+                pin_unordered_sums(model)
         parts = self._parts(is_training)
         return model if self.memory.queue.has_views else with_flat_ends(model, parts[:2], parts[2:])

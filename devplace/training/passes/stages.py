@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from devplace.graph import metadata
-from devplace.graph.nodes import values_read
+from devplace.graph.nodes import lineage, values_read
+from devplace.graph.splicing import Splicer
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,27 @@ def cut_at_sums(model: ir.Model) -> list[Stage]:
 
 
 def cut_after(model: ir.Model, groups: Sequence[Sequence[str]]) -> list[Stage]:
-    """One stage for each group of outputs, in order. The outputs that are in no group come with the first."""
+    """One stage for each group of outputs, in order. The outputs that are in no group come with the first.
+
+    No stage reads a group's outputs, so they may be overwritten as soon as their own has ended.
+    """
     if len(groups) == 1:
         return [Stage(model)]
     outputs = {value.name: value for value in model.graph.outputs}
-    goals = [[outputs.pop(name) for name in group] for group in groups]
+    splicer = Splicer(model)
+    goals = [[_unread(outputs.pop(name), splicer) for name in group] for group in groups]
     goals[0] += outputs.values()
     return [Stage(part) for part in _cut(model, goals)]
+
+
+def _unread(output: ir.Value, splicer: Splicer) -> ir.Value:
+    """The output, or a copy that takes its name, if nodes read it."""
+    if not output.uses() or (node := output.producer()) is None:
+        return output
+    name, output.name = output.name or "", splicer.fresh(f"{output.name}/inner")
+    copy = ir.val(name, type=output.type, shape=output.shape)
+    node.append(ir.node("Identity", [output], outputs=[copy], metadata_props=lineage(node)))
+    return copy
 
 
 def _cut(model: ir.Model, goals: Sequence[Sequence[ir.Value]]) -> list[ir.Model]:
