@@ -23,7 +23,9 @@ def test_the_reference_is_that_of_the_code():
 
 
 @pytest.mark.parametrize(
-    "release", sorted(Path(__file__).with_name("releases").glob("*_public_names.txt")), ids=lambda path: path.stem
+    "release",
+    sorted(Path(__file__).with_name("releases").glob("*/public_names.txt")),
+    ids=lambda path: path.parent.name,
 )
 def test_nothing_of_a_release_has_gone(release):
     now = parsed(PINNED.read_text().splitlines())
