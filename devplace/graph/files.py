@@ -44,9 +44,13 @@ def load_onnx(path: PathLike) -> ir.Model:
             value.const_value = weights[name]
     folder = Path(path).resolve().parent
     for tensor in tensors(model):
+        if tensor.dtype == ir.DataType.UNDEFINED:
+            raise FileError(f"{path} is damaged: the tensor {tensor.name!r} has no type. Fetch or export it again.")
         if isinstance(tensor, ir.ExternalTensor):
             tensor.base_dir = folder
             _check_external(tensor, folder, path)
+        elif isinstance(tensor, ir.serde.TensorProtoTensor) and (not weights or tensor.raw.HasField("raw_data")):
+            _check_values(tensor, path)
     return model
 
 
@@ -87,11 +91,21 @@ def from_proto(proto: onnx.ModelProto, what: str = "the model") -> ir.Model:
         model = ir.serde.deserialize_model(proto)
     except ir.serde.SerdeError as error:
         raise FileError(f"{what} is not a valid ONNX model: {error.__cause__}. Export it again.") from error
+    _check_names(model, what)
     _put_in_order(model, what)
     for output in model.graph.outputs:
         if output.name in maps:
             output.meta[_MAP_TYPE] = maps[output.name].SerializeToString()
     return model
+
+
+def _check_names(model: ir.Model, what: str) -> None:
+    """Protobuf hands over as bytes a name that is not UTF-8."""
+    for node in model.graph.all_nodes():
+        values = (value.name for value in (*node.inputs, *node.outputs) if value is not None)
+        for name in (node.op_type, node.domain, node.name, *node.attributes, *values):
+            if isinstance(name, bytes):
+                raise FileError(f"{what} is damaged: the name {name[:80]!r} is not UTF-8. Fetch or export it again.")
 
 
 def _put_in_order(model: ir.Model, what: str) -> None:
@@ -173,6 +187,11 @@ def without_weights(model: ir.Model) -> onnx.ModelProto:
         for name in large:
             del initializers[name]
         proto = ir.serde.serialize_model(model)
+    except ir.serde.SerdeError as error:
+        cause: BaseException = error
+        while cause.__cause__ is not None:
+            cause = cause.__cause__
+        raise GraphError(f"the ONNX model is damaged, and cannot be written: {cause}. Export it again.") from error
     finally:
         initializers.clear()
         initializers.update(everything)
@@ -244,6 +263,16 @@ def tensors(model: ir.Model) -> Iterator[ir.TensorProtocol]:
             for attribute in node.attributes.values():
                 if attribute.type == ir.AttributeType.TENSOR and attribute.value is not None:
                     yield attribute.as_tensor()
+
+
+def _check_values(tensor: ir.TensorProtocol, model_path: PathLike) -> None:
+    try:
+        tensor.numpy()
+    except (ValueError, TypeError, OverflowError, AssertionError) as error:
+        raise FileError(
+            f"{model_path} is damaged: the values of {tensor.name!r} do not fit its type and shape ({error}). "
+            "Fetch or export it again."
+        ) from error
 
 
 def _check_external(tensor: ir.ExternalTensor, folder: Path, model_path: PathLike) -> None:

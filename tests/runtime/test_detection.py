@@ -149,3 +149,14 @@ def test_a_folder_of_photos_is_mirrored_and_its_boxes_are_joined():
     assert [Image.open(name).size for name in ("drawn/a.jpg", "drawn/more/b.png.jpg")] == [(40, 80), (20, 10)]
     with pytest.raises(UsageError, match="would mix with the photos"):
         devplace.predict(halves("16, 16"), "photos", draw="photos/drawn")
+
+
+def test_version_1_of_the_metadata_is_what_is_written_and_a_later_one_is_refused():
+    stored, model = Path(__file__).with_name("detector_version_1.json").read_text(), halves()
+    written = {entry.key: entry.value for entry in devplace.to_onnx(devplace.load(DETECTOR)).metadata_props}
+    assert json.loads(written["devplace.detector"]) == json.loads(stored)
+    model.metadata_props[0].value = stored
+    assert Detector(devplace.Executor(model), classes=["cat", "dog"]).detect("photo.png").names == ("dog", "cat")
+    model.metadata_props[0].value = stored.replace('"version": 1', '"version": 2')
+    with pytest.raises(devplace.errors.FileError, match=r"version 2.*Upgrade"):
+        Detector(devplace.Executor(model), classes=["cat", "dog"])

@@ -15,7 +15,7 @@ from devplace.data import ImageOptions
 from devplace.data.decoding import ImageDecoder
 from devplace.data.image_files import open_image
 from devplace.data.images import ImageTransform
-from devplace.errors import DataError, DevplaceWarning, UsageError
+from devplace.errors import DataError, DevplaceWarning, FileError, UsageError
 from devplace.files import PathLike
 from devplace.runtime.class_names import Classes, read_class_names
 from devplace.runtime.detection.detections import Detections
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 # Detectron's and Detectron2's sizes for testing, and the coarsest stride of their feature pyramids.
 _SHORTER_SIDE, _LONGER_SIDE, _STRIDE = 800, 1333, 32
 # That of graph.metadata, whose package would import onnx.
-_HEAD_KEY = "devplace.detector"
+_HEAD_KEY, _HEAD_VERSION = "devplace.detector", 1
 
 
 class PreparedPhoto(NamedTuple):
@@ -169,8 +169,13 @@ def _names_by_class(names: tuple[str, ...], metadata: Mapping[str, str]) -> dict
     """A list of the objects alone starts at the net's first object class; one with the background too starts at 0."""
     try:
         head: Any = json.loads(metadata.get(_HEAD_KEY, "null"))
+        if "version" in head and head["version"] > _HEAD_VERSION:
+            raise FileError(
+                f"the model describes its classes in version {head['version']}, but this reads {_HEAD_VERSION}. "
+                "Upgrade devplace."
+            )
         count, first = int(head["classes"]), int(head["first_class"])
-    except (ValueError, TypeError, KeyError):
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
         problem = "the model does not say whether its class 0 is the background"
     else:
         if len(names) == count:
