@@ -152,6 +152,8 @@ def _may_be_narrow(node: ir.Node) -> bool:
         return False
     if any(value is not None and value.dtype is None for value in node.inputs):
         return False
+    if operator == "Mul" and node.inputs[0] is node.inputs[1]:
+        return False  # A square overflows from 256 on.
     is_known = operator in _PRODUCTS or operator in _EXACT or operator in _TOLERANT or _is_shrinking(node)
     constants = (array for value in _floats(node.inputs) if (array := _constant(value)) is not None)
     return is_known and all(map(_fits, constants))
@@ -180,7 +182,9 @@ def _was_integer(value: ir.Value | None) -> bool:
     while value is not None and (node := value.producer()) is not None:
         if node.op_type in ("Range", "DequantizeLinear") or (node.op_type == "Cast" and _is_integer(node.inputs[0])):
             return True
-        value = node.inputs[0] if node.op_type in _EXACT or node.op_type == "Cast" else None
+        offset = _constant(node.inputs[1]) if node.op_type in ("Add", "Sub") else None
+        is_whole_offset = offset is not None and np.array_equal(offset, offset.round())  # Such as a zero point.
+        value = node.inputs[0] if node.op_type in _EXACT or node.op_type == "Cast" or is_whole_offset else None
     return False
 
 

@@ -1,6 +1,7 @@
 """A loaded model, with what it has learnt about each shape of input that it has seen."""
 
 import threading
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, combinations, pairwise
@@ -10,7 +11,7 @@ import numpy as np
 
 from devplace.data.conforming import conform
 from devplace.devices import CPU
-from devplace.errors import DataError, RunError, suggestion
+from devplace.errors import DataError, DevplaceWarning, RunError, suggestion
 from devplace.runtime.ort import DeviceTensor, Program, Tensor
 from devplace.tensors import Array, DType
 
@@ -32,6 +33,8 @@ class Facts(NamedTuple):
     """Our own entries among the model's."""
     lookups: Sequence[tuple[str, int, str]]
     """Each input that indexes a table, the table's rows and the operator. Empty on the CPU, which checks by itself."""
+    may_overflow: bool
+    """Its products were converted to float16."""
 
 
 @dataclass(slots=True)
@@ -81,14 +84,14 @@ class LoadedModel:
         if self.facts.lookups:
             self._check_indices(feeds)
         if workspace.on_host and not out and not keep_on_device:
-            return program.run(feeds)
+            return self._watched(program.run(feeds)) if self.facts.may_overflow else program.run(feeds)
         out = out or {}
         _refuse_overlap(feeds, out)
         targets = dict.fromkeys(program.outputs, program.device if keep_on_device else CPU)
         made = program.bind(outputs={**targets, **out}).run(feeds)
         if keep_on_device:
             made = {name: DeviceTensor.over(x) if isinstance(x, np.ndarray) else x for name, x in made.items()}
-        return {name: out[name] if name in out else made[name] for name in program.outputs}
+        return self._watched({name: out[name] if name in out else made[name] for name in program.outputs})
 
     def run_joined(
         self, calls: Sequence[Mapping[str, bytes]], workspaces: Sequence[Workspace]
@@ -100,7 +103,7 @@ class LoadedModel:
             for name, (dtype, shape) in workspaces[0].samples.items()
         }
         self._check_indices(feeds)
-        joined = self.program.run(feeds)
+        joined = self._watched(self.program.run(feeds))
         if len(calls) == 1:
             return [joined]
         results: list[dict[str, Array]] = [{} for _ in calls]
@@ -121,6 +124,13 @@ class LoadedModel:
                     f"the operator {source} failed: the index {wrong[0]} in {name!r} is out of range for its {rows} "
                     "rows. Check the inputs' values."
                 )
+
+    def _watched(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        for name, y in outputs.items() if self.facts.may_overflow else ():
+            if isinstance(y, np.ndarray) and y.dtype.kind == "f" and not np.isfinite(y).all():
+                message = f'the output {name!r} is not finite, as when float16 overflows. Try `precision="tf32"`.'
+                warnings.warn(message, DevplaceWarning, stacklevel=2)
+        return outputs
 
     def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         specs = self.program.inputs

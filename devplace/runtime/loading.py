@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from devplace import tracing
-from devplace.devices import CPU, Device, backend_of
+from devplace.devices import CPU, backend_of
 from devplace.errors import DevplaceWarning, FileError, RunError
 from devplace.runtime.cache import keys
 from devplace.runtime.cache.disk import MODEL_FILE, DiskCache
@@ -110,7 +110,7 @@ class ModelLoader:
             converted, messages = self._convert(conversion)
             model = with_float16_products(converted.model) if settings.precision == "float16" else converted.model
             model, plan = prepare(model, settings.device, self._fallback)
-            facts = _facts(converted, plan, messages, settings.device)
+            facts = _facts(converted, plan, messages, settings)
         is_storable = converted.storable and settings.device.kind in _BUILT_IN_BACKENDS
         disk = self._disk if is_storable else None
         with disk.scratch() if disk else contextlib.nullcontext() as scratch:
@@ -152,7 +152,7 @@ class ModelLoader:
         return converted, list(dict.fromkeys(ours))
 
 
-def _facts(converted: Converted, plan: ModelPlan, messages: list[str], device: Device) -> Facts:
+def _facts(converted: Converted, plan: ModelPlan, messages: list[str], settings: SessionSettings) -> Facts:
     from devplace.graph.files import tensors
     from devplace.graph.guards import fed_lookups
     from devplace.graph.pins import source_operator
@@ -164,7 +164,7 @@ def _facts(converted: Converted, plan: ModelPlan, messages: list[str], device: D
     ours = {key: text for key, text in model.metadata_props.items() if key.startswith("devplace.")}
     lookups = [
         (name, rows, "{} {!r}".format(*source_operator(node)))
-        for node, name, rows in (() if device == CPU else fed_lookups(model.graph))
+        for node, name, rows in (() if settings.device == CPU else fed_lookups(model.graph))
     ]
-    names = (converted.readable, converted.weights)
-    return Facts(row_dependence(model), nbytes, shareable, *names, messages, ours, lookups)
+    names, may_overflow = (converted.readable, converted.weights), settings.precision == "float16"
+    return Facts(row_dependence(model), nbytes, shareable, *names, messages, ours, lookups, may_overflow)

@@ -1,5 +1,7 @@
 """The forms of gradients for accelerators agree with the plain ones, on the CPU and on WebGPU."""
 
+import math
+
 import numpy as np
 import onnx_ir as ir
 import pytest
@@ -82,6 +84,16 @@ def test_layer_norm(shape, axis):
     net = ImageNet(shape, np.float32)
     net.op("LayerNormalization", "x", net.parameter(*shape[axis:], offset=1), net.parameter(*shape[axis:]), axis=axis)
     assert_same(net, free_batch=True)
+
+
+def test_gelu_as_pytorch_spells_it_out():
+    net = ImageNet((4, 50), np.float32)
+    net.feeds["x"] *= 3
+    root, one, half = (net.constant(np.float32(number)) for number in (math.sqrt(2), 1, 0.5))
+    net.op("Mul", net.op("Mul", "x", net.op("Add", net.op("Erf", net.op("Div", "x", root)), one)), half)
+    assert_same(net)
+    net.op("Gelu", net.output)
+    assert_same(net)
 
 
 @pytest.mark.parametrize("device", [lambda: "cpu", use_webgpu], ids=["cpu", "webgpu"])

@@ -7,11 +7,15 @@ import pytest
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+from devplace import DevplaceWarning, Executor
+from devplace.export import export
 from devplace.graph import Builder, loop
 from devplace.graph.float16 import with_float16_products
 from devplace.runtime.ort import Program
+from tests.support import recorded_cases
 from tests.support.gradients import in_onnx_runtime, model_of
 from tests.support.image_nets import residual_net
+from tests.support.recorded_cases import arrays_of, read_cases
 
 RANDOM = np.random.default_rng(0)
 
@@ -116,3 +120,20 @@ def test_a_training_graph_gives_float32_gradients_near_the_plain_ones():
     for name, array in expected.items():
         assert results[name].dtype == np.float32
         assert np.linalg.norm(results[name] - array) <= 0.03 * np.linalg.norm(array) + 1e-4, name
+
+
+def test_an_overflow_that_reaches_an_output_is_reported():
+    proto = model_of([helper.make_node("MatMul", ["x", "x"], ["y"])], {"x": (np.float32, [2, 2])}, ["y"])
+    with Executor(proto, precision="float16") as executor, pytest.warns(DevplaceWarning, match="'y' is not finite"):
+        executor.run({"x": np.full((2, 2), 1e30, np.float32)})
+
+
+@pytest.mark.filterwarnings("ignore::devplace.DevplaceWarning")
+@pytest.mark.parametrize("int8", ["exact", "qdq"])
+def test_quantized_layers_keep_their_arithmetic(int8):
+    cases = [case for case in read_cases() if case["op"] in ("Int8Conv", "Int8ConvTranspose", "Int8FC")]
+    assert cases
+    for case in cases:
+        inputs = {name: (array.dtype, array.shape) for name, array in arrays_of(case["inputs"]).items()}
+        model = export(recorded_cases.model_of(case), inputs, list(case["outputs"]), int8=int8).model
+        assert not narrow_operators(with_float16_products(model)), case["name"]
