@@ -1,4 +1,4 @@
-"""Train under a real Slurm, with the batch script of docs/strategies.md. Needs root: see tools/slurm.py.
+"""Train under a real Slurm, with the batch script of docs/long-runs.md. Needs root: see tools/slurm.py.
 
     python -m tools.under_slurm [--open-mpi /path/to/open-mpi/lib]
 
@@ -97,7 +97,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--open-mpi", help="The folder of an Open MPI's libmpi.so.40.")
     open_mpi = parser.parse_args().open_mpi
-    script = (ROOT / "docs/strategies.md").read_text().split('title="train.sbatch"\n')[1].split("```")[0]
+    script = (ROOT / "docs/long-runs.md").read_text().split('title="train.sbatch"\n')[1].split("```")[0]
     with tempfile.TemporaryDirectory(prefix="devplace-slurm-") as folder, slurm(Path(folder)):
         os.chdir(folder)
         Path("train.sbatch").write_text(script)

@@ -166,7 +166,7 @@ class Watchdog:
             for word, reason in reasons.items()
             if (ranks := [rank for rank in others if answers.get(rank) == word])
         ]
-        return f"for {' and '.join(found)}" if found else "while every other rank waited in some other exchange"
+        return f"for {' and '.join(found)}" if found else "and every other rank was waiting too"
 
     def _end(self, message: str, status: int) -> NoReturn:
         with self._ending:
