@@ -131,7 +131,7 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
     say_table(("WEIGHT", "SHAPE", "ROLE", "WHY"), (_row(weight, has_groups) for weight in plan["weights"]))
     if plan["on_cpu"]:
         say()
-        say_table(("ON THE CPU", "OUTPUT", "REASON"), ([x["type"], x["output"], _why(x)] for x in plan["on_cpu"]))
+        say_table(("ON THE CPU", "OUTPUT", "REASON"), ([x["type"], x["output"], x["reason"]] for x in plan["on_cpu"]))
 
 
 def _conclusions(plan: Mapping[str, Any]) -> dict[str, str]:
@@ -172,10 +172,6 @@ def _placement(plan: Mapping[str, Any]) -> dict[str, str]:
     facts["On the CPU"] = "; ".join(named) or "nothing"
     facts["Copied"] = f"{format_bytes(copied['up'])} up and {format_bytes(copied['down'])} down in a step{more}"
     return facts | ({"Launch": "a CUDA graph is replayed"} if plan["cuda_graph"] else {})
-
-
-def _why(node: Mapping[str, Any]) -> str:
-    return WORDING.get()(node["reason"])
 
 
 def _layout(name: str, layout: Mapping[str, Any]) -> str:

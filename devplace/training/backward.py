@@ -39,6 +39,10 @@ class Passes:
         programs.attach(state, overlaps=state.overlaps)
         warn_of_surprises(*programs.get(programs.usual, is_training=True).programs)
 
+    def placement(self, hosts: Sequence[int]) -> dict[str, Any]:
+        """As plain data, what an accelerator leaves to the host, and what is copied."""
+        return {}
+
     def step(self, batches: Sequence[Batch], stop: bool, upcoming: Arrays | None) -> Outcome:
         """Collective. `upcoming` is the batch that the next step is likely to begin with."""
         size = total = 0

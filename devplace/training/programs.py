@@ -50,6 +50,8 @@ class Form(NamedTuple):
     is_training: bool
     is_lone: bool = False
     """For a single sample, from which some batch norms can take no statistics."""
+    session: int = 0
+    """Tells apart sessions of one graph."""
 
 
 class Pipeline(Protocol):
@@ -116,9 +118,9 @@ class Programs:
         has_lengths = any(
             None in (task.columns[column].shape or ()) for name, column in task.feeds.items() if name == column
         )
-        has_images = any(node.op_type == "Conv" for node in task.model.graph)
+        self._has_images = any(node.op_type == "Conv" for node in task.model.graph)
         is_ragged = bool(task.layouts.ragged(task.feeds.values()))
-        is_worth_fixing = has_images or not has_lengths or self.is_on_device
+        is_worth_fixing = self._has_images or not has_lengths or self.is_on_device
         self._fixes_sizes = is_worth_fixing and not (self._has_sums or is_ragged)
         self._needs_fixed_sizes = False
         self._changing = (*task.trainable.parameters, *task.trainable.statistics)
@@ -285,14 +287,6 @@ class Programs:
         # The idle threads of one stage would take the cores from the next.
         load = partial(Program.of, threads=self._threads, fallback=self._settings.fallback, spin=len(stages) == 1)
         return HostPipeline(stages, [load(stage.model, self._device, pooled=True) for stage in stages], memory)
-
-
-def programs_for(task: Task, settings: Settings, device: Device, *others: Any) -> Programs:
-    if not has_own_memory(device):
-        return Programs(task, settings, device, *others)
-    from devplace.training.device.programs import DevicePrograms
-
-    return DevicePrograms(task, settings, device, *others)
 
 
 def is_tuned(settings: Settings, device: Device) -> bool:

@@ -32,7 +32,7 @@ from devplace.training.optim.groups import Updater
 from devplace.training.optim.schedules import depends_on_length
 from devplace.training.optim.updaters import plan_update
 from devplace.training.plan import describe_task
-from devplace.training.programs import programs_for
+from devplace.training.programs import Programs, has_own_memory
 from devplace.training.reports import Evaluation, Measure, Metric
 from devplace.training.settings import Settings
 from devplace.training.state import TrainState
@@ -288,18 +288,14 @@ class TrainStep:
         task.warn_of_coupling(ranks, settings.accumulate)
         threads = settings.threads or (communicator.threads if ranks > 1 else None)
         update = plan_update(job, task, device, steps, communicator)
-        programs = programs_for(task, settings, device, generator, threads, ranks, update.tables)
+        kind, passes = _kinds(device)
+        programs = kind(task, settings, device, generator, threads, ranks, update.tables)
         packings = programs.packings(task.fed_shapes(task.batch if isinstance(task.batch, int) else size or 1))
         updater, record = update.updater(packings["parameters"]), json.loads(json.dumps(run, default=str))
         self.task, waiting, self._mirror = task, self.state.waiting, programs.mirror
         self.state.allocate(job, communicator, packings, updater, record, programs.mirror)
-        if programs.mirror is None:
-            self._passes = Passes(task, programs, self.state)
-        else:
-            from devplace.training.device.backward import DevicePasses
-
-            self._passes = passes = DevicePasses(task, programs, self.state)
-            self.placement = passes.placement(communicator.hosts)
+        self._passes = passes(task, programs, self.state)
+        self.placement = self._passes.placement(communicator.hosts)
         self._passes.is_counted &= is_counted
         if communicator.allgather(waiting is not None)[0]:
             self.load(waiting)
@@ -387,3 +383,12 @@ class TrainStep:
     def _checkpoint_file(path: PathLike) -> Path:
         file = as_path("path", path)
         return file / CHECKPOINT if file.is_dir() else file
+
+
+def _kinds(device: Device) -> tuple[type[Programs], type[Passes]]:
+    if not has_own_memory(device):
+        return Programs, Passes
+    from devplace.training.device.backward import DevicePasses
+    from devplace.training.device.programs import DevicePrograms
+
+    return DevicePrograms, DevicePasses

@@ -148,6 +148,18 @@ def precisions():
     return found
 
 
+def plans():
+    """How many plans cuDNN builds in each of two rounds over many batch sizes."""
+    model, built = parse("(float[N, 2, 4, 4] x) => (float[N, 2, 2, 2] y) { y = Conv(x, k) }", k=normal(2, 2, 3, 3)), []
+    with TrainStep(model, device=GPU, loss="mse") as step:
+        for _ in range(2):
+            start = position()
+            for size in range(1, 21):
+                step({"x": normal(size, 2, 4, 4), "label": normal(size, 2, 2, 2)})
+            built.append(own_calls()[1][start : position()].count("plan"))
+    return built
+
+
 def copying_pipeline(queue, shape="4"):
     """Its one node is a copy, which the stand-ins really make."""
     model = from_proto(parse(f"(float[{shape}] x) => (float[{shape}] y) {{ y = Identity(x) }}"))

@@ -17,7 +17,7 @@ MB = 10**6
 def ran(tmp_path_factory):
     log = tmp_path_factory.mktemp("cuda") / "log"
     script = f"import runpy, sys; sys.path.append({str(ROOT)!r}); runpy.run_module({SCENARIOS!r}, run_name='__main__')"
-    names = "budget lifetime loops surprises precisions ordering replays refusals"
+    names = "budget lifetime loops surprises precisions plans ordering replays refusals"
     return run_over_cuda_stub(script, *names.split(), log=log), cuda_calls(log)
 
 
@@ -124,6 +124,10 @@ def test_products_have_the_precision_that_was_asked_for(ran, precision):
 
     assert {tuple(words[:2]) for words in products} == {("product", precision), ("convolution", precision)}
     assert {"tensor-cores" in words[2] for words in products if words[0] == "convolution"} == {precision != "float32"}
+
+
+def test_many_batch_sizes_keep_their_plans(ran):
+    assert ran[0]["plans"] == [20, 0]
 
 
 def test_no_buffer_is_reused_before_the_gpu_has_read_it(ran):

@@ -10,7 +10,7 @@ import pytest
 
 from devplace.errors import TrainingError, UsageError
 from devplace.graph.files import from_proto
-from devplace.training import TrainStep, programs, scaling
+from devplace.training import TrainStep, scaling
 from devplace.training.passes.stages import cut_after
 from tests.support.caffe2_recipes import arguments, assert_like_caffe2, unpacked
 from tests.support.command_line import devplace_command
@@ -32,12 +32,17 @@ THROUGH_THE_HOST = {
 }
 
 
+def use_device_step(monkeypatch):
+    for module in ("programs", "step"):
+        monkeypatch.setattr(f"devplace.training.{module}.has_own_memory", lambda _: True)
+
+
 @pytest.fixture(params=["views", "webgpu"])
 def device(request, monkeypatch):
     """Call it for the device's name. From then on the step is the one for a device."""
 
     def choose():
-        monkeypatch.setattr(programs, "has_own_memory", lambda _: True)
+        use_device_step(monkeypatch)
         return "cpu" if request.param == "views" else use_webgpu()
 
     return choose
@@ -106,7 +111,8 @@ def test_a_gradient_that_is_not_finite_changes_nothing_on_a_device(device):
 @pytest.mark.parametrize("where", ["host", "local-sgd", "device"])
 def test_float16_skips_a_step_that_overflows_and_keeps_its_scale(where, monkeypatch, tmp_path):
     monkeypatch.setattr(scaling, "GROWS_AFTER_STEPS", 2)
-    monkeypatch.setattr(programs, "has_own_memory", lambda _: where == "device")
+    if where == "device":
+        use_device_step(monkeypatch)
     settings = {"precision": "float16", "momentum": 0.5, "strategy": where if "-" in where else "allreduce"}
     with root(**settings) as step:
         assert (step(at(0)), step(at(0)), step.state.step, step.state.weights["w"]) == (1, 1, 2, 1)

@@ -21,8 +21,8 @@ from devplace.runtime.ort import providers
 from devplace.runtime.ort.binding import Binding
 from devplace.runtime.ort.cuda_graphs import capture
 from devplace.runtime.ort.program import Program
-from devplace.runtime.ort.queues import WorkQueue
 from devplace.runtime.ort.tensors import DeviceTensor, Tensor
+from devplace.runtime.ort.work_queue import WorkQueue
 from devplace.tensors import Array
 
 _SMALLEST_BUFFER = 4096

@@ -10,6 +10,7 @@ from devplace.distributed import Outcome, Plan, Strategy
 from devplace.distributed.compression import allreduce_in_half
 from devplace.distributed.strategies.allreduce import Allreduce
 from devplace.graph import Builder
+from devplace.runtime.ort.cuda_queue import CudaQueue
 from devplace.training.device.memory import GRADIENT, PARAMETERS, DeviceMemory
 from devplace.training.device.pipeline import DevicePipeline
 from devplace.training.device.updates import DeviceUpdate
@@ -41,7 +42,6 @@ class DeviceAllreduce(Strategy):
         self._in_half = self._asked.compression == "fp16" and len(hosts) > 1
         if self._has_transport(hosts):
             from devplace.distributed.transports import open_transport
-            from devplace.runtime.ort.cuda_queue import CudaQueue
 
             assert isinstance(queue, CudaQueue)
             self._transport = open_transport(ranks, queue.gpu, queue.stream, self._asked.transport)
@@ -77,7 +77,9 @@ class DeviceAllreduce(Strategy):
         if ranks == 1:
             return Plan("allreduce: nothing to exchange", buckets, 0)
         return Plan(
-            f"allreduce: summed through {self.transport(hosts)}", buckets, 2 * width * size * (ranks - 1) // ranks
+            "allreduce: summed in buckets; each rank makes the whole update",
+            buckets,
+            2 * width * size * (ranks - 1) // ranks,
         )
 
     def transport(self, hosts: Sequence[int]) -> str:

@@ -7,7 +7,8 @@ import onnx_ir as ir
 
 from devplace.devices import Device
 from devplace.runtime.ort import DeviceTensor
-from devplace.runtime.ort.queues import WorkQueue, queue_of
+from devplace.runtime.ort.queues import queue_of
+from devplace.runtime.ort.work_queue import WorkQueue
 from devplace.tensors import Array
 from devplace.training.device.parts import Parts, with_flat_ends
 from devplace.training.device.pipeline import DevicePipeline

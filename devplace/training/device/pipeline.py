@@ -11,7 +11,7 @@ from devplace import tracing
 from devplace.devices import CPU
 from devplace.errors import DevplaceWarning
 from devplace.runtime.ort import Program, Tensor
-from devplace.runtime.ort.queues import WorkQueue
+from devplace.runtime.ort.work_queue import WorkQueue
 from devplace.training.passes.stages import Stage
 
 # By then cuDNN has its plans, and the arena its size.

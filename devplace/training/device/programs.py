@@ -18,8 +18,11 @@ from devplace.training.packing import gradient_of
 from devplace.training.passes.for_cuda import fold_sizes, narrow_concats, pin_unordered_sums
 from devplace.training.passes.stages import Stage
 from devplace.training.passes.statistics import updated
-from devplace.training.programs import Programs
+from devplace.training.programs import Form, Programs, Shapes
 from devplace.tuning import BatchStatistics
+
+# ONNX Runtime keeps cuDNN's plans for so many shapes of a convolution, and then builds each anew in its turn.
+_SHAPES_OF_A_SESSION, _MOST_SESSIONS = 15, 4
 
 
 class DevicePrograms(Programs):
@@ -31,6 +34,8 @@ class DevicePrograms(Programs):
         self.memory = DeviceMemory(self._device, replays=self._settings.cuda_graphs)
         self.mirror = Mirror(self.memory)
         self._uploaded: dict[str, DeviceTensor] = {}
+        self._turns: dict[Shapes, int] = {}
+        """The shapes that training on a dynamic graph has met, in their order."""
         self.means_on_device: DeviceTensor | None = None
 
     def unbound(self, stages: Sequence[Stage], *, is_training: bool) -> DevicePipeline:
@@ -55,6 +60,14 @@ class DevicePrograms(Programs):
             copied |= {way: copied[way] + 4 * self.packed["parameters"].size for way in ("up", "down")}
         facts = {"on_cpu": on_cpu, "shape_nodes_on_cpu": shape_nodes, "copied_bytes": copied}
         return self.mirror.describe(hosts) | facts | {"cuda_graph": pipeline.replays}
+
+    def _form(self, shapes: Shapes, is_training: bool, is_lone: bool) -> Form:
+        form = super()._form(shapes, is_training, is_lone)
+        if not (is_training and self._has_images and self._device.kind == "cuda") or form.shapes == shapes:
+            return form
+        if len(self._turns) < _SHAPES_OF_A_SESSION * _MOST_SESSIONS:
+            self._turns.setdefault(shapes, len(self._turns))
+        return form._replace(session=self._turns.get(shapes, 0) // _SHAPES_OF_A_SESSION)
 
     def _load(self, stages: Sequence[Stage], *, is_training: bool) -> DevicePipeline:
         pipeline, memory = self.unbound(stages, is_training=is_training), self.memory

@@ -31,7 +31,7 @@ _OPERATORS = {
 _INPUT, _NUMBER = "input", "number"
 
 
-class Record(NamedTuple):
+class Recording(NamedTuple):
     """All of some arithmetic but its numbers. Each operation makes a value, and its operands are earlier ones."""
 
     operations: tuple[tuple[str, tuple[Any, ...]], ...]
@@ -61,8 +61,8 @@ class Recorder:
     def apply(self, op_type: str, operands: Sequence[Any]) -> int:
         return self._add(op_type, tuple(map(self._place_of, operands)))
 
-    def finish(self, results: Mapping[str, "StandIn"]) -> Record:
-        return Record(tuple(self._operations), tuple((name, result.place) for name, result in results.items()))
+    def finish(self, results: Mapping[str, "StandIn"]) -> Recording:
+        return Recording(tuple(self._operations), tuple((name, result.place) for name, result in results.items()))
 
     def _place_of(self, operand: Any) -> int:
         if isinstance(operand, StandIn):

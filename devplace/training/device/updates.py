@@ -13,7 +13,7 @@ from devplace.tensors import Array
 from devplace.training.device.memory import GRADIENT, PARAMETERS, DeviceMemory, next_of
 from devplace.training.device.parts import ALIGNMENT, Parts
 from devplace.training.device.pipeline import DevicePipeline
-from devplace.training.device.recording import Record, Recorder, StandIn
+from devplace.training.device.recording import Recorder, Recording, StandIn
 from devplace.training.optim.groups import Updater
 from devplace.training.packing import Packing, gradient_of
 
@@ -89,7 +89,7 @@ class OptimizerUpdate(DeviceUpdate):
         for name, array in zip(self._changing[1:], strategy.slots, strict=True):
             memory.download(name, array)
 
-    def _record(self, step: int, updates: int) -> tuple[tuple[Record, ...], Array]:
+    def _record(self, step: int, updates: int) -> tuple[tuple[Recording, ...], Array]:
         records, numbers = [], []
         for group in self._groups:
             recorder = Recorder()
@@ -105,7 +105,12 @@ class OptimizerUpdate(DeviceUpdate):
         return tuple(records), np.array([each + [1] * (most - len(each)) for each in numbers], np.float32).T.copy()
 
     def _compile(
-        self, g: Builder, record: Sequence[Record], numbers: Sequence[Value], scale: Value | None, memory: DeviceMemory
+        self,
+        g: Builder,
+        record: Sequence[Recording],
+        numbers: Sequence[Value],
+        scale: Value | None,
+        memory: DeviceMemory,
     ) -> DevicePipeline:
         size, runs = self._packing.size, self._updater.runs
         arrays = {name: g.input(name, np.float32, [size]) for name in (*self._changing, GRADIENT)}
@@ -148,7 +153,7 @@ class RecipeUpdate(DeviceUpdate):
         memory.download(_STATE, flat := np.empty(self._state.size, np.float32))
         self._updater.keep(self._state.views(flat))
 
-    def _record(self, step: int, updates: int) -> tuple[Record, Array]:
+    def _record(self, step: int, updates: int) -> tuple[Recording, Array]:
         recorder, weights = Recorder(shares_numbers=True), self._packing.shapes
         arrays = {name: recorder.input(name, shape) for name, shape in (weights | self._state.shapes).items()}
         gradients = {name: recorder.input(gradient_of(name), shape) for name, shape in weights.items()}
@@ -159,7 +164,7 @@ class RecipeUpdate(DeviceUpdate):
         return recorder.finish({name: results[name] for name in arrays}), np.array(recorder.numbers, np.float32)
 
     def _compile(
-        self, g: Builder, record: Record, numbers: Sequence[Value], scale: Value | None, memory: DeviceMemory
+        self, g: Builder, record: Recording, numbers: Sequence[Value], scale: Value | None, memory: DeviceMemory
     ) -> DevicePipeline:
         shapes = self._packing.shapes | self._state.shapes
         arrays = {name: g.input(name, np.float32, shape) for name, shape in shapes.items()}
