@@ -42,6 +42,24 @@ _BY_MODE = (_gelu(_POINTS), _gelu(_POINTS, "tanh"), _POINTS * _SMOOTH["Sigmoid"]
 
 def gate(site: NodeSite, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> Successor | None:
     """The kernel, if this node completes one of its functions."""
+    if (found := _completed(site, inputs, attributes)) is None:
+        return None
+    x = site.laid_out(found[1], is_last := site.is_channels_last(found[1]))
+    return Successor(site.kernel("Gate", [x], [x.shape], mode=found[0])[0], is_last)
+
+
+def standard_gelu(site: NodeSite, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> Successor | None:
+    """ONNX's own operator, if this node completes it. A GPU then runs one kernel, and keeps one tensor."""
+    mode, x = _completed(site, inputs, attributes) or (None, None)
+    if x is None or mode not in (0, 1) or site.node.op_type == "Gelu":
+        return None
+    return Successor(x.g.op("Gelu", x, approximate="tanh" if mode else "none"))
+
+
+def _completed(
+    site: NodeSite, inputs: Sequence[Value | None], attributes: Mapping[str, Any]
+) -> tuple[int, Value] | None:
+    """Which of the functions this node completes, and of what."""
     if site.node.op_type not in _SMOOTH or not suits_kernels(site.y):
         return None
     known, roots, operands = site.findings.curves, set(), []
@@ -58,7 +76,6 @@ def gate(site: NodeSite, inputs: Sequence[Value | None], attributes: Mapping[str
         samples = _SMOOTH[site.node.op_type](*operands, **attributes)
     for mode, expected in enumerate(_BY_MODE):
         if np.allclose(samples, expected, rtol=2e-7, atol=2e-7):
-            x = site.laid_out(root, is_last := site.is_channels_last(root))
-            return Successor(site.kernel("Gate", [x], [x.shape], mode=mode)[0], is_last)
+            return mode, root
     known[site.y.ir] = root, samples
     return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -11,7 +12,7 @@ from devplace.errors import GraphError
 from devplace.graph import Builder, Value
 from devplace.graph.nodes import attributes_of, describe, lineage, operator_of
 from devplace.graph.opsets import to_current_opset
-from devplace.tuning import accelerated, elementwise, layers
+from devplace.tuning import accelerated, elementwise, gates, layers
 from devplace.tuning.batch_norm import BatchStatistics, by_batch_statistics
 from devplace.tuning.parameters import Layout, absorb_transposes
 from devplace.tuning.sites import Findings, NodeSite, Successor
@@ -59,7 +60,7 @@ def rewrite_for_training(
     the others use their running statistics. All graph inputs and outputs stay, in their order.
 
     `tuned` uses the CPU kernels, where they are built, and `threads` is the number that they share their work among.
-    `for_accelerator` gives batch norm the form that suits a GPU.
+    `for_accelerator` gives batch norm and Gelu the forms that suit a GPU.
 
     With `synchronised`, each sum over the batch passes through an Identity that carries the metadata key
     `devplace.graph.metadata.GLOBAL_SUM`, and so does its gradient. The caller cuts the graph at these, and feeds each
@@ -72,7 +73,7 @@ def rewrite_for_training(
     for node in list(g.model.graph):
         with g.before(node), g.annotated(lineage(node)):
             if operator_of(node) != "BatchNormalization":
-                rewriter.tune(node)
+                rewriter.tune(node, for_accelerator=for_accelerator)
             elif any(map(_is_read, node.outputs[1:])):
                 raise GraphError(
                     f"the graph reads the running statistics that {describe(node)} writes. Remove that use."
@@ -92,9 +93,11 @@ class _Rewriter:
         self._g, self._findings, self._parameters, self._uses_kernels = g, findings, parameters, uses_kernels
         self.statistics: list[BatchStatistics] = []
 
-    def tune(self, node: ir.Node) -> None:
+    def tune(self, node: ir.Node, *, for_accelerator: bool) -> None:
         form, (output, *others) = _FORMS.get(operator_of(node)), node.outputs
-        if not self._uses_kernels or form is None or any(map(_is_read, others)):
+        if not self._uses_kernels:
+            form = _join_gelu if for_accelerator and form is elementwise.elementwise else None
+        if form is None or any(map(_is_read, others)):
             return
         if any(value is not None and value.type is None for value in (*node.inputs, output)):
             return
@@ -151,6 +154,10 @@ class _Rewriter:
         self._g.label(copy, name)
         self._g.model.graph.outputs.append(copy.ir)
         return copy.ir.name or ""
+
+
+def _join_gelu(site: NodeSite, *inputs: Value | None, **attributes: Any) -> Successor | None:
+    return gates.standard_gelu(site, inputs, attributes)
 
 
 def _is_read(value: ir.Value) -> bool:

@@ -92,6 +92,7 @@ def test_gelu_as_pytorch_spells_it_out():
     root, one, half = (net.constant(np.float32(number)) for number in (math.sqrt(2), 1, 0.5))
     net.op("Mul", net.op("Mul", "x", net.op("Add", net.op("Erf", net.op("Div", "x", root)), one)), half)
     assert_same(net)
+    assert net.results(tuned=False, for_accelerator=True)[1] <= {"Gelu", "Identity"}
     net.op("Gelu", net.output)
     assert_same(net)
 
