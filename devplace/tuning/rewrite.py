@@ -13,6 +13,7 @@ from devplace.graph import Builder, Value
 from devplace.graph.nodes import attributes_of, describe, lineage, operator_of
 from devplace.graph.opsets import to_current_opset
 from devplace.tuning import accelerated, elementwise, gates, layers
+from devplace.tuning.backward import attach_gradient_kernel
 from devplace.tuning.batch_norm import BatchStatistics, by_batch_statistics
 from devplace.tuning.parameters import Layout, absorb_transposes
 from devplace.tuning.sites import Findings, NodeSite, Successor
@@ -144,8 +145,7 @@ class _Rewriter:
         g.model.graph.sort()
         g.finish()
         for node in g.model.graph if self._uses_kernels else ():
-            if node.outputs[0].type is not None:
-                elementwise.attach_gradient_kernels(g.wrap(node.outputs[0]), node, self._findings.threads)
+            attach_gradient_kernel(g, node, self._findings.threads)
         return g.model
 
     def _new_output(self, name: str, value: Value) -> str:

@@ -60,6 +60,7 @@ class ImageNet:
         forms = {"for_accelerator": options.get("for_accelerator", False)}
         proto = ir.to_proto(spare_memory(differentiate(graph.model, self.output, wrt, seed="seed", **forms)))
         onnx.checker.check_model(proto, full_check=True)
+        operators |= {node.op_type for node in proto.graph.node if node.domain}
         feeds = self.feeds | {name: layout.to_tuned(self.feeds[name]) for name, layout in graph.layouts.items()}
         sizes = [size.dim_value or len(feeds["x"]) for size in proto.graph.output[0].type.tensor_type.shape.dim]
         feeds["seed"] = np.random.default_rng(1).standard_normal(sizes).astype(self.dtype)

@@ -15,7 +15,7 @@ from tests.support.image_nets import ImageNet
 
 
 def assert_same_results(net, free_batch=False, threads=1, tolerance=2e-5, **options):
-    """Returns the operators of the forward graph that has the kernels."""
+    """Returns the operators of the graph that has the kernels."""
     expected, _ = net.results(tuned=False, **options)
     actual, operators = net.results(
         free_batch, runtime=partial(in_onnx_runtime, threads=threads), threads=threads, **options
@@ -119,11 +119,16 @@ def batch_norm(random):
 def rows(random):
     columns = _channels(random) + 3
     net = ImageNet((*random.integers(1, 30, random.integers(1, 3)), columns), np.float32)
-    y = net.op(
-        "LayerNormalization", "x", net.parameter(columns, offset=1), *[net.parameter(columns)][: random.integers(2)]
-    )
+    y = net.op("LayerNormalization", "x", *(net.parameter(columns, offset=1) for _ in range(random.integers(1, 3))))
     y = net.op("Mul", *[y, net.parameter(columns, offset=1)][:: random.choice([1, -1])])
     net.op("Softmax", net.op("Relu", y))
+    return net
+
+
+def lookups(random):
+    net, rows = ImageNet((1, columns := _channels(random)), np.float32), random.integers(1, 3000)
+    indices = random.integers(-rows, rows, random.integers(1, 40, 2), random.choice(["int32", "int64"]))
+    net.op("Gather", net.op("Add", net.parameter(rows, columns), net.op("ReduceSum", "x")), net.constant(indices))
     return net
 
 
@@ -145,7 +150,8 @@ FAMILIES = {
     linear: {"Linear"},
     pooling: {"PoolLargest", "PoolMean"},
     batch_norm: {"BatchNorm"},
-    rows: {"LayerNorm"},
+    rows: {"LayerNormGradient", "SoftmaxGradient"},
+    lookups: {"LookupGradient"},
     gates: {"Gate"},
 }
 

@@ -13,39 +13,64 @@ typedef struct {
   Size size;
 } Elements;
 
-/* For x <= 0. Where the result would be too small to matter it is 0, which keeps slow denormal numbers away. */
-INLINE Vector exponential(Vector x) {
-  const float rounder = 12582912.f; /* 1.5 * 2^23: adding it leaves the nearest whole number in the low bits. */
-  Mask is_tiny = x < -60.f;
-  x = kept(~is_tiny, x);
-  Vector shifted = x * 1.44269504f + rounder, twos = shifted - rounder;
-  Vector r = x - twos * 0.693359375f + twos * 2.12194440e-4f;
-  Vector series = 1 + r * (1 + r * (1 / 2.f + r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f + r * (1 / 720.f + r * (1 / 5040.f)))))));
-  return kept(~is_tiny, series * (Vector)((((Mask)shifted + 127) & 255) << 23));
+/* Each step is taken for several vectors before the next, since one long chain would leave the processor waiting. */
+enum { CHAINS = 4 };
+#define EACH_CHAIN(i) UNROLLED(int i = 0; i < CHAINS; i++)
+
+/* The coefficients begin with that of the highest power. */
+INLINE void polynomial(Vector *y, const Vector *x, const float *coefficients, const int count) {
+  EACH_CHAIN(i) y[i] = splat(coefficients[0]);
+  UNROLLED(int k = 1; k < count; k++) EACH_CHAIN(i) y[i] = y[i] * x[i] + coefficients[k];
+}
+
+/* In place, for x <= 0. A result that is too small to matter is 0, which keeps slow denormal numbers away. */
+INLINE void exponential(Vector *x) {
+  static const float taylor[] = {1 / 5040.f, 1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+  const float rounder = 12582912.f + 127; /* Adding it leaves the biased exponent in the low bits. */
+  Vector shifted[CHAINS], rest[CHAINS], series[CHAINS];
+  EACH_CHAIN(i) shifted[i] = x[i] * 1.44269504f + rounder;
+  EACH_CHAIN(i) rest[i] = x[i] - (shifted[i] - rounder) * 0.693359375f + (shifted[i] - rounder) * 2.12194440e-4f;
+  polynomial(series, rest, taylor, 8);
+  EACH_CHAIN(i) x[i] = kept(~(x[i] < -60.f), series[i]) * kept(~(x[i] < -60.f), (Vector)((Bits)shifted[i] << 23));
 }
 
 INLINE Vector magnitude(Vector x) { return (Vector)((Mask)x & 0x7fffffff); }
 
-/* g(x), and its derivative in `slope`. */
-INLINE Vector gating(Vector x, const int mode, Vector *slope) {
-  if (mode == GELU) { /* The normal distribution's tail, by formula 26.2.17 of Abramowitz and Stegun. */
-    Vector t = 1 / (1 + 0.2316419f * magnitude(x));
-    *slope = 0.39894228f * exponential(-0.5f * x * x);
-    Vector tail = *slope * t * (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
-    return choose(x < 0.f, tail, 1 - tail);
+/* g(x), and its derivative. */
+INLINE void gating(const Vector *x, const int mode, Vector *g, Vector *slope) {
+  Vector t[CHAINS];
+  if (mode == GELU) { /* The tail of the normal distribution, by formula 26.2.17 of Abramowitz and Stegun. */
+    static const float tail[] = {1.330274429f, -1.821255978f, 1.781477937f, -0.356563782f, 0.31938153f};
+    EACH_CHAIN(i) t[i] = 1 / (1 + 0.2316419f * magnitude(x[i])), slope[i] = -0.5f * x[i] * x[i];
+    exponential(slope);
+    polynomial(g, t, tail, 5);
+    EACH_CHAIN(i) slope[i] *= 0.39894228f, g[i] *= t[i] * slope[i];
+    EACH_CHAIN(i) g[i] = choose(x[i] < 0.f, g[i], 1 - g[i]);
+    return;
   }
   const float linear = 1.59576912f, cubic = linear * 0.044715f;
-  Vector u = mode == SILU ? x : x * (linear + cubic * x * x), power = exponential(-magnitude(u)), large = 1 / (1 + power);
-  *slope = power * large * large;
-  if (mode == TANH_GELU) *slope *= linear + 3 * cubic * x * x;
-  return choose(u < 0.f, power * large, large);
+  EACH_CHAIN(i) t[i] = -magnitude(mode == SILU ? x[i] : x[i] * (linear + cubic * x[i] * x[i]));
+  exponential(t);
+  EACH_CHAIN(i) {
+    Vector large = 1 / (1 + t[i]);
+    g[i] = choose(x[i] < 0.f, t[i] * large, large);
+    slope[i] = t[i] * large * large * (mode == SILU ? splat(1) : linear + 3 * cubic * x[i] * x[i]);
+  }
+}
+
+INLINE void gate_vectors(const Elements *e, Size first, Size count, const int mode, const bool is_gradient) {
+  Vector x[CHAINS], g[CHAINS], slope[CHAINS];
+  EACH_CHAIN(i) x[i] = i * LANES < count ? load(e->x + first + i * LANES, least(LANES, count - i * LANES)) : splat(0);
+  gating(x, mode, g, slope);
+  EACH_CHAIN(i) {
+    Size at = first + i * LANES, lanes = least(LANES, count - i * LANES);
+    if (lanes > 0) store(e->result + at, lanes, is_gradient ? load(e->dy + at, lanes) * (g[i] + x[i] * slope[i]) : x[i] * g[i]);
+  }
 }
 
 INLINE void gate_elements(const Elements *e, Size first, const int mode, const bool is_gradient) {
-  EACH_VECTOR(at, lanes, least(BLOCK, e->size - first)) {
-    Vector x = load(e->x + first + at, lanes), slope, g = gating(x, mode, &slope);
-    store(e->result + first + at, lanes, is_gradient ? load(e->dy + first + at, lanes) * (g + x * slope) : x * g);
-  }
+  const Size end = least(first + BLOCK, e->size);
+  for (; first < end; first += CHAINS * LANES) gate_vectors(e, first, end - first, mode, is_gradient);
 }
 
 static void gate_block(const void *job, Size index, Size worker) {

@@ -23,7 +23,7 @@ static void sum_moments(const void *job, Size index, Size worker) {
   EACH_RUN(first, end, n.shards, index) EACH_VECTOR(column, lanes, columns) {
     Vector origin = load(n.x + index * n.shards.each * columns + column, lanes), sum = {0}, squares = {0};
     for (Size at = first + column; at < end; at += columns) {
-      Vector distance = load(n.x + at, lanes) - origin;
+      Vector distance = load_ahead(n.x + at, lanes, n.shards) - origin;
       sum += distance, squares += distance * distance;
     }
     add_to(sums + column, lanes, sum), add_to(sums + columns + column, lanes, squares);
@@ -66,9 +66,9 @@ static void normalise(const void *job, Size index, Size worker) {
   EACH_CHANNEL(n, index) {
     CHANNEL_VALUES(n);
     for (Size at = first + column; at < end; at += n.shards.columns) {
-      Vector y = (load(n.x + at, lanes) - mean) * slope + bias;
-      if (n.residual) y += load(n.residual + at, lanes);
-      store(n.result + at, lanes, clipped(y, n.low, n.high));
+      Vector y = (load_ahead(n.x + at, lanes, n.shards) - mean) * slope + bias;
+      if (n.residual) y += load_ahead(n.residual + at, lanes, n.shards);
+      store_ahead(n.result + at, lanes, n.shards, clipped(y, n.low, n.high));
     }
   }
 }
@@ -102,7 +102,7 @@ static void sum_gradients(const void *job, Size index, Size worker) {
     CHANNEL_VALUES(n);
     Vector sum = {0}, products = {0};
     for (Size at = first + column; at < end; at += n.shards.columns) {
-      Vector centred = load(n.x + at, lanes) - mean, dy = unclipped_gradient(&n, load(n.dy + at, lanes), centred * slope + bias);
+      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean, dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
       sum += dy, products += dy * centred;
     }
     add_to(sums + column, lanes, sum), add_to(sums + n.shards.columns + column, lanes, products);
@@ -116,8 +116,8 @@ static void input_gradient(const void *job, Size index, Size worker) {
     CHANNEL_VALUES(n);
     const Vector shift = load(n.shift + column, lanes), tilt = load(n.tilt + column, lanes);
     for (Size at = first + column; at < end; at += n.shards.columns) {
-      Vector centred = load(n.x + at, lanes) - mean, dy = unclipped_gradient(&n, load(n.dy + at, lanes), centred * slope + bias);
-      store(n.result + at, lanes, (dy - shift - centred * tilt) * slope);
+      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean, dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
+      store_ahead(n.result + at, lanes, n.shards, (dy - shift - centred * tilt) * slope);
     }
   }
 }

@@ -1,4 +1,4 @@
-/* What a kernel sees of ONNX Runtime. Every tensor is float32, and images are batch x height x width x channels. */
+/* What a kernel sees of ONNX Runtime. Tensors are float32, and images are batch x height x width x channels. */
 #pragma once
 
 #include <math.h>
@@ -57,4 +57,4 @@ void parallel(Team team, Size tasks, Task *task, const void *job);
 typedef void Operator(Call *call, const Settings *settings);
 Operator average_pool, average_pool_gradient, batch_norm, batch_norm_gradient, channel_scale_gradient, clip_gradient,
     convolution, convolution_gradient, gate, gate_gradient, layer_norm, layer_norm_gradient, linear, linear_gradient,
-    max_pool, max_pool_gradient, softmax_gradient;
+    lookup_gradient, max_pool, max_pool_gradient, softmax_gradient;

@@ -1,76 +1,113 @@
-/* A convolution in which each channel has a kernel of its own. */
+/* A convolution in which each channel has a kernel of its own. It goes along a line by runs of positions. */
 #include "sums.h"
 #include "sweeps.h"
 
-enum { RUN = 8 };
+enum { RUN = 7 }; /* The images of most nets are a multiple of 7 wide. */
 
 typedef struct {
   const Convolution *convolution;
   const float *zeros;
-  const float **reads; /* For each worker, a table of what each tap reads at each position of a run. */
+  const float **reads; /* For each worker, the pixels that a run reads: for each line of taps, `columns` of them. */
   float *parts;
-  Size lines, shard;
+  Size lines, shard, columns;
 } Depthwise;
 
-static Size taps_of(const Convolution *c) { return c->sweep.y.taps * c->sweep.x.taps; }
+/* Tap t at position i of a run reads the entry t * by_tap + i * by_position. Where those are constants, the compiler
+   sees which reads are the same. */
+typedef struct {
+  Size taps, by_tap, by_position;
+} Pattern;
+
+INLINE bool windows_touch(const Axis *x) { return x->step == 1 && x->stride <= x->taps; }
+
+INLINE Pattern pattern_of(const Axis *x) {
+  return windows_touch(x) ? (Pattern){x->taps, 1, x->stride} : (Pattern){x->taps, RUN, 1};
+}
+
+INLINE Size taps_of(const Convolution *c) { return c->sweep.y.taps * c->sweep.x.taps; }
 
 static void find_reads(const Depthwise *d, const float **reads, Position at) {
   const Sweep s = d->convolution->sweep;
   const Pixels source = d->convolution->source;
+  const Size columns = d->columns, left = coordinate(&s.x, at.x, 0);
+  const float *zeros = d->zeros;
   for (Size tap_y = 0; tap_y < s.y.taps; tap_y++) {
     Size y = coordinate(&s.y, at.y, tap_y), width = is_inside(&s.y, y) ? s.x.size : 0;
     const float *line = source.data + source_pixel(&s, at.image, width ? y : 0, 0) * source.pitch;
-    for (Size tap_x = 0; tap_x < s.x.taps; tap_x++) UNROLLED(int i = 0; i < RUN; i++) {
-      Size x = coordinate(&s.x, at.x + i, tap_x);
-      *reads++ = (uint64_t)x < (uint64_t)width ? line + x * source.pitch : d->zeros;
+    for (Size i = 0; i < columns; i++) {
+      Size x = windows_touch(&s.x) ? left + i : coordinate(&s.x, at.x + i % RUN, i / RUN);
+      *reads++ = (uint64_t)x < (uint64_t)width ? line + x * source.pitch : zeros;
     }
   }
 }
 
-INLINE void convolve_run(const Convolution *c, const float *const *reads, Position at, Size channel, Size lanes) {
-  Vector sums[RUN], bias = c->bias ? load(c->bias + channel, lanes) : splat(0);
-  UNROLLED(int i = 0; i < RUN; i++) sums[i] = bias;
-  for (Size y = 0; y < c->sweep.y.taps; y++) for (Size x = 0; x < c->sweep.x.taps; x++, reads += RUN) {
-    Vector weight = load(tap_weights(c, y, x) + channel, lanes);
-    UNROLLED(int i = 0; i < RUN; i++) sums[i] += weight * load(reads[i] + channel, lanes);
-  }
-  Size to = result_pixel(&c->sweep, at) * c->result.pitch + channel;
-  UNROLLED(int i = 0; i < RUN; i++) {
-    if (at.x + i >= c->sweep.x.count) break;
-    store(c->result.data + to, lanes, c->addend ? sums[i] + load(c->addend + to, lanes) : sums[i]);
-    to += c->sweep.x.place_step * c->result.pitch;
-  }
-}
+#define READ(tap, position) load(reads[(tap) * p.by_tap + (position) * p.by_position] + channel, lanes)
 
-INLINE void collect_run(const Convolution *c, const float *const *reads, Position at, Size channel, Size lanes, float *sums) {
+/* With `sums`, it adds to the weights' gradient there. Without, it writes the result. */
+INLINE void process_run(const Convolution *c, const float *const *reads, Position at, float *sums, Size channel,
+                        Size lanes, const Pattern p) {
+  const Size columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1, count = c->sweep.x.count - at.x;
+  const Size first = result_pixel(&c->sweep, at) * c->result.pitch + channel;
+  const Size step = c->sweep.x.place_step * c->result.pitch, weight_step = c->sweep.x.tap_step * c->weights.x;
   Vector results[RUN];
-  const float *first = c->result.data + result_pixel(&c->sweep, at) * c->result.pitch + channel;
-  UNROLLED(int i = 0; i < RUN; i++) results[i] = at.x + i < c->sweep.x.count ? load(first + i * c->result.pitch, lanes) : splat(0);
-  sums += channel;
-  for (Size tap = 0; tap < taps_of(c); tap++, reads += RUN, sums += c->result.channels) {
-    Vector halves[2] = {load(sums, lanes)};
-    UNROLLED(int i = 0; i < RUN; i++) halves[i % 2] += results[i] * load(reads[i] + channel, lanes);
-    store(sums, lanes, halves[0] + halves[1]);
+  UNROLLED(int i = 0; i < RUN; i++) {
+    prefetch(c->result.data, first + (i + RUN) * step);
+    if (sums) results[i] = i < count ? load(c->result.data + first + i * step, lanes) : splat(0);
+    else results[i] = c->bias ? load(c->bias + channel, lanes) : splat(0);
+  }
+  for (Size y = 0; y < c->sweep.y.taps; y++, reads += columns) {
+    if (y + c->sweep.y.stride >= c->sweep.y.taps) { /* No line before has read these. */
+      for (Size i = 0; i < least(RUN * p.by_position, columns); i++) {
+        prefetch(reads[i] + channel, RUN * c->sweep.x.stride * c->source.pitch);
+      }
+    }
+    if (sums) {
+      float *to = sums + y * p.taps * c->result.channels + channel;
+      for (Size left = 0; left < p.taps; left += RUN) { /* Stores come last, or each would make the reads stale. */
+        Vector products[RUN] = {0};
+        UNROLLED(int x = 0; x < RUN; x++) {
+          if (left + x >= p.taps) break;
+          UNROLLED(int i = 0; i < RUN; i++) products[x] += results[i] * READ(left + x, i);
+        }
+        UNROLLED(int x = 0; x < RUN; x++) {
+          if (left + x < p.taps) add_to(to + (left + x) * c->result.channels, lanes, products[x]);
+        }
+      }
+      continue;
+    }
+    const float *weights = tap_weights(c, y, 0) + channel;
+    for (Size left = 0; left < p.taps; left += RUN) UNROLLED(int x = 0; x < RUN; x++) {
+      if (left + x >= p.taps) break;
+      Vector weight = load(weights + (left + x) * weight_step, lanes);
+      UNROLLED(int i = 0; i < RUN; i++) results[i] += weight * READ(left + x, i);
+    }
+  }
+  UNROLLED(int i = 0; i < RUN; i++) {
+    if (sums || i >= count) break;
+    if (c->addend) results[i] += load(c->addend + first + i * step, lanes);
+    store(c->result.data + first + i * step, lanes, results[i]);
   }
 }
 
 static void process_lines(const void *job, Size index, Size worker) {
   const Depthwise *d = job;
   const Convolution c = *d->convolution;
-  const Size channels = c.result.channels, whole = channels / LANES * LANES;
-  const float **reads = d->reads + worker * (taps_of(&c) + 1) * RUN;
+  const Pattern p = pattern_of(&c.sweep.x);
+  const Size channels = c.result.channels, dense_taps = p.by_tap == 1 && p.by_position == 1 ? p.taps : 0;
+  const float **reads = d->reads + worker * odd_pitch(c.sweep.y.taps * d->columns);
   float *sums = d->parts ? d->parts + index * taps_of(&c) * channels : NULL;
   if (sums) clear_floats(sums, taps_of(&c) * channels);
   for (Size line = index * d->shard; line < least((index + 1) * d->shard, d->lines); line++) {
     for (Position at = {line / c.sweep.y.count, line % c.sweep.y.count, 0}; at.x < c.sweep.x.count; at.x += RUN) {
       find_reads(d, reads, at);
-      if (sums) {
-        for (Size channel = 0; channel < whole; channel += LANES) collect_run(&c, reads, at, channel, LANES, sums);
-        if (whole < channels) collect_run(&c, reads, at, whole, channels - whole, sums);
-      } else {
-        for (Size channel = 0; channel < whole; channel += LANES) convolve_run(&c, reads, at, channel, LANES);
-        if (whole < channels) convolve_run(&c, reads, at, whole, channels - whole);
+      Size done = 0;
+      UNROLLED(int taps = 3; taps <= 7; taps += 2) {
+        for (; taps == dense_taps && done + LANES <= channels; done += LANES) {
+          process_run(&c, reads, at, sums, done, LANES, (Pattern){taps, 1, 1});
+        }
       }
+      for (; done + LANES <= channels; done += LANES) process_run(&c, reads, at, sums, done, LANES, p);
+      if (done < channels) process_run(&c, reads, at, sums, done, channels - done, p);
     }
   }
 }
@@ -78,9 +115,11 @@ static void process_lines(const void *job, Size index, Size worker) {
 static void sweep_lines(Call *call, const Convolution *c, bool is_for_weights) {
   const Size channels = c->result.channels, size = taps_of(c) * channels;
   const Team team = team_for(call, positions(&c->sweep) * (size + channels) / LANES);
+  const Pattern p = pattern_of(&c->sweep.x);
   float *zeros = scratch(call, channels);
   clear_floats(zeros, channels);
-  Depthwise d = {c, zeros, (const float **)scratch(call, team.threads * (taps_of(c) + 1) * RUN * 2)};
+  Depthwise d = {c, zeros, .columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1};
+  d.reads = (const float **)scratch(call, team.threads * odd_pitch(c->sweep.y.taps * d.columns) * 2);
   d.lines = c->sweep.batch * c->sweep.y.count, d.shard = pieces(d.lines, 8 * team.threads);
   const Size shards = pieces(d.lines, d.shard);
   d.parts = is_for_weights ? scratch(call, shards * size) : NULL;

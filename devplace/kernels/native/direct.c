@@ -76,6 +76,8 @@ static void result_block(const void *job, Size index, Size worker) {
   Size places[ROW_BLOCK], first = 0;
   do { /* Even with no taps, the result must be written. */
     Product p = {.depth = least(b->depth, patch_size(c) - first), .a_step = 1, .places = places};
+    Upcoming next;
+    p.upcoming = &next, p.upcoming_count = 1;
     for (Size column = left; column < right; column += PANEL) {
       pack_weights(c, panels + (column - left) * b->depth, first, p.depth, column, least(PANEL, right - column));
     }
@@ -83,6 +85,8 @@ static void result_block(const void *job, Size index, Size worker) {
       p.rows = least(ROW_BLOCK, bottom - row);
       if (is_pointwise(s)) p.a = c->source.data + row * c->source.pitch + first, p.a_row = c->source.pitch;
       else gather_patches(c, patches, p.a_row = b->left_pitch, row, p.rows, first, p.depth), p.a = patches;
+      const Size later = is_pointwise(s) ? least(ROW_BLOCK, bottom - row - p.rows) : 0;
+      next = upcoming(later ? p.a + p.rows * p.a_row : NULL, later, p.a_row, p.depth, tiles_of(p.rows, right - left));
       Position at = position_at(s, row);
       for (Size i = 0; i < p.rows; i++, advance(s, &at)) places[i] = result_pixel(s, at) * c->result.pitch;
       for (Size column = left; column < right; column += PANEL) {
@@ -122,14 +126,25 @@ static void weights_block(const void *job, Size index, Size worker) {
   float *panel = b->memory + worker * b->memory_size, *patches = panel + b->depth * PANEL;
   float *sums = b->parts ? b->parts + shard * patch_size(c) * outputs : c->weights.data;
   Product p = {.rows = least(b->rows, patch_size(c) - top), .a = patches, .a_row = 1, .a_step = b->left_pitch, .b = panel};
+  Upcoming next[2];
+  p.upcoming = next, p.upcoming_count = 2;
   p.c_row = b->parts ? outputs : c->weights.input;
   for (Size first = shard * b->shard; first < end; first += b->depth) {
     p.depth = least(b->depth, end - first);
     gather_patches(c, patches, b->left_pitch, first, p.depth, top, p.rows);
+    const Size later = least(b->depth, end - first - p.depth), tiles = tiles_of(p.rows, right - left);
+    next[1] = (Upcoming){0};
+    if (is_pointwise(&c->sweep) && later) {
+      next[1] = upcoming(c->source.data + (first + p.depth) * c->source.pitch + top, later, c->source.pitch, p.rows, tiles);
+    }
     for (Size column = left; column < right; column += PANEL) {
       p.columns = least(PANEL, right - column), p.c = sums + top * p.c_row + column;
       p.start = first > shard * b->shard ? p.c : NULL;
-      pack_panel(panel, c->result.data + first * c->result.pitch + column, p.depth, c->result.pitch, p.columns, 1);
+      const float *results = c->result.data + first * c->result.pitch;
+      pack_panel(panel, results + column, p.depth, c->result.pitch, p.columns, 1);
+      const bool is_last = column + PANEL >= right;
+      results += !is_last ? column + PANEL : later ? p.depth * c->result.pitch + left : 0;
+      next[0] = upcoming(results, is_last ? later : p.depth, c->result.pitch, least(PANEL, right - (is_last ? left : column + PANEL)), tiles_of(p.rows, p.columns));
       multiply(&p);
     }
   }

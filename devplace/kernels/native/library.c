@@ -33,7 +33,7 @@ enum {
   GET_ALLOCATOR = 253,
   PARALLEL_FOR = 274,
 };
-enum { INVALID_ARGUMENT = 2, FLOAT_TENSOR = 1, OPTIONAL = 1, ARENA = 1, MOST_SCRATCHES = 8, WORK_FOR_A_THREAD = 8192 };
+enum { INVALID_ARGUMENT = 2, FLOAT_TENSOR = 1, INT64_TENSOR = 7, OPTIONAL = 1, ARENA = 1, MOST_SCRATCHES = 8, WORK_FOR_A_THREAD = 8192 };
 
 typedef void Function(void);
 typedef void *Handle;
@@ -179,6 +179,7 @@ typedef struct Definition {
   const char *name;
   Operator *run;
   size_t inputs, outputs;
+  bool ends_in_indices;
 } Definition;
 
 typedef struct {
@@ -192,7 +193,6 @@ static void allow_missing(Status status) {
 }
 
 static Status create(const Definition *definition, const void *table, Handle node, void **result) {
-  (void)table;
   Settings s = {.group = 1, .threads = 1, .wanted = -1, .low = -INFINITY, .high = INFINITY};
   Size w[10] = {1, 1, 1, 0, 0, 1, 1, 1, 0, 0};
   size_t count = 10;
@@ -224,15 +224,18 @@ static Status compute(void *kernel, Handle context) {
 }
 
 static const char *name_of(const Definition *d) { return d->name; }
-static const char *on_the_cpu(const Definition *d) { return (void)d, NULL; }
+static const char *on_the_cpu(const Definition *d) { return NULL; }
 static size_t input_count(const Definition *d) { return d->inputs; }
 static size_t output_count(const Definition *d) { return d->outputs; }
-static int float_tensor(const Definition *d, size_t index) { return (void)d, (void)index, FLOAT_TENSOR; }
-static int optional(const Definition *d, size_t index) { return (void)d, (void)index, OPTIONAL; }
-static int as_usual(const Definition *d, size_t index) { return (void)d, (void)index, 0; }
+static int float_tensor(const Definition *d, size_t index) { return FLOAT_TENSOR; }
+static int input_type(const Definition *d, size_t index) {
+  return d->ends_in_indices && index + 1 == d->inputs ? INT64_TENSOR : FLOAT_TENSOR;
+}
+static int optional(const Definition *d, size_t index) { return OPTIONAL; }
+static int as_usual(const Definition *d, size_t index) { return 0; }
 
 #define DEFINE(...)                                                                                             \
-  {.version = API_VERSION, .name_of = name_of, .provider_of = on_the_cpu, .input_type = float_tensor,           \
+  {.version = API_VERSION, .name_of = name_of, .provider_of = on_the_cpu, .input_type = input_type,             \
    .input_count = input_count, .output_type = float_tensor, .output_count = output_count, .destroy = free,      \
    .input_need = optional, .output_need = as_usual, .input_memory = as_usual, .create = create,                 \
    .compute = compute, .name = __VA_ARGS__}
@@ -250,6 +253,7 @@ static const Definition definitions[] = {
     DEFINE("LayerNormGradient", layer_norm_gradient, 5, 3),
     DEFINE("Linear", linear, 4, 1),
     DEFINE("LinearGradient", linear_gradient, 4, 3),
+    DEFINE("LookupGradient", lookup_gradient, 3, 1, true),
     DEFINE("PoolLargest", max_pool, 1, 1),
     DEFINE("PoolLargestGradient", max_pool_gradient, 2, 1),
     DEFINE("PoolMean", average_pool, 1, 1),

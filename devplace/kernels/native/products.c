@@ -1,12 +1,21 @@
 #include "products.h"
 
-/* A tile's sums, one row of `b` and one number of `a` fill the registers. */
-enum { TILE_VECTORS = REGISTERS / 8, SHORT_TILE_ROWS = 4 };
+enum { SHORT_TILE_ROWS = 4 };
+
+INLINE void fetch_some(Upcoming *u) {
+  Size row = u->row, at = u->at;
+  for (Size line = 0; line < u->lines && row < u->rows; line++) {
+    __builtin_prefetch(u->first + row * u->pitch + at, 0, 2);
+    if ((at += 16) >= u->length) at = 0, row++;
+  }
+  u->row = row, u->at = at;
+}
 
 INLINE void tile(const Product *p, Size row, Size rows, Size column, const int height, const int vectors) {
   const Size pitch = rounded_up(p->columns, LANES), step = p->a_step;
   const Size last_lanes = least(LANES, p->columns - column - (vectors - 1) * LANES);
   const float *a[TILE_ROWS], *b = p->b + column;
+  for (int i = 0; i < p->upcoming_count; i++) fetch_some(&p->upcoming[i]);
   Size places[TILE_ROWS];
   Vector sums[TILE_ROWS][TILE_VECTORS];
   UNROLLED(int i = 0; i < height; i++) {
@@ -16,6 +25,7 @@ INLINE void tile(const Product *p, Size row, Size rows, Size column, const int h
     UNROLLED(int j = 0; j < vectors; j++) {
       sums[i][j] = splat(0);
       __builtin_prefetch(p->c + places[i] + j * LANES, 1);
+      if (p->start && p->start != p->c) __builtin_prefetch(p->start + places[i] + j * LANES);
     }
   }
   for (Size at = 0, end = p->depth * step; at < end; at += step, b += pitch) {

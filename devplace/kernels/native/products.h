@@ -4,9 +4,25 @@
 #include "call.h"
 
 /* The right operand comes in panels of up to this many columns, each a matrix of its own with whole vectors to a row. */
-enum { PANEL = 64, TILE_ROWS = 6 };
+enum { PANEL = 64 };
+/* A tile's sums, one row of `b` and one number of `a` fill the registers. */
+enum { TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8 };
 
 INLINE Size panel_width(Size columns, Size first) { return rounded_up(least(PANEL, columns - first), LANES); }
+
+/* Rows of memory that the products to come will read. Each tile asks for a few of their cache lines. */
+typedef struct {
+  const float *first;
+  Size rows, pitch, length;
+  Size row, at, lines; /* How far it has come, and how many lines a tile asks for. */
+} Upcoming;
+
+/* Spread over so many tiles. */
+INLINE Upcoming upcoming(const float *first, Size rows, Size pitch, Size length, Size tiles) {
+  return (Upcoming){first, rows, pitch, length, .lines = pieces(rows * pieces(length, 16), most(tiles, 1))};
+}
+
+INLINE Size tiles_of(Size rows, Size columns) { return pieces(rows, TILE_ROWS) * pieces(columns, TILE_VECTORS * LANES); }
 
 /* c = start + bias + a b, for one panel b. */
 typedef struct {
@@ -19,6 +35,8 @@ typedef struct {
   const Size *places; /* Where each row of `c` starts, if they are not `c_row` apart. */
   const float *start; /* Laid out as `c`, which it may be. NULL stands for zeros, as it does for `bias`. */
   const float *bias;
+  Upcoming *upcoming;
+  int upcoming_count;
 } Product;
 
 void multiply(const Product *product);

@@ -110,9 +110,9 @@ static void scale_back(const void *job, Size index, Size worker) {
   EACH_RUN(first, end, r.shards, index) EACH_VECTOR(column, lanes, r.shards.columns) {
     Vector scale = load(r.scale + column, lanes), products = {0};
     for (Size at = first + column; at < end; at += r.shards.columns) {
-      Vector dy = load(r.dy + at, lanes);
-      products += dy * load(r.x + at, lanes);
-      if (r.result) store(r.result + at, lanes, dy * scale);
+      Vector dy = load_ahead(r.dy + at, lanes, r.shards);
+      products += dy * load_ahead(r.x + at, lanes, r.shards);
+      if (r.result) store_ahead(r.result + at, lanes, r.shards, dy * scale);
     }
     add_to(dscale + column, lanes, products);
   }

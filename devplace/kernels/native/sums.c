@@ -43,7 +43,7 @@ static void sum_shard(const void *job, Size index, Size worker) {
   clear_floats(part, c.shards.columns);
   EACH_RUN(first, end, c.shards, index) EACH_VECTOR(column, lanes, c.shards.columns) {
     Vector sum = {0};
-    for (Size at = first + column; at < end; at += c.shards.columns) sum += load(c.matrix + at, lanes);
+    for (Size at = first + column; at < end; at += c.shards.columns) sum += load_ahead(c.matrix + at, lanes, c.shards);
     add_to(part + column, lanes, sum);
   }
 }

@@ -22,6 +22,17 @@ INLINE Shards shards_of(Size rows, Size columns) {
             last = least(((index) + 1) * (shards).each, (shards).rows) * (shards).columns;            \
        (end = least(first + ROW_RUN * (shards).columns, last)) > first; first = end)
 
+/* Reads a vector, and asks for the same one of a later run. */
+INLINE Vector load_ahead(const float *from, Size lanes, Shards shards) {
+  prefetch(from, most(ROW_RUN * shards.columns, 1024));
+  return load(from, lanes);
+}
+
+INLINE void store_ahead(float *to, Size lanes, Shards shards, Vector values) {
+  prefetch(to, most(ROW_RUN * shards.columns, 1024));
+  store(to, lanes, values);
+}
+
 INLINE Team team_of(Call *call, Shards shards) { return team_for(call, shards.rows * shards.columns / LANES); }
 
 /* The matrix that a tensor is when its last axis holds the columns. */

@@ -23,6 +23,7 @@ enum { LANES = 4, REGISTERS = 16 };
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Mask __attribute__((vector_size(4 * LANES)));
+typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
 
 /* With constant arguments, these two turn loops over small arrays into registers. */
 #define INLINE static inline __attribute__((always_inline))
@@ -77,6 +78,9 @@ INLINE void store(float *to, Size lanes, Vector values) {
   if (lanes > 2) to[2] = values[2];
 #endif
 }
+
+/* The processor does not foresee reads that go down a few rows at a time. `ahead` may lie outside the tensor. */
+INLINE void prefetch(const float *at, Size ahead) { __builtin_prefetch((const void *)((uintptr_t)at + 4 * ahead)); }
 
 INLINE void add_to(float *to, Size lanes, Vector values) { store(to, lanes, load(to, lanes) + values); }
 
