@@ -25,7 +25,7 @@ def main() -> None:
     # As installing does. The peers start from bytecode too.
     for package in ("devplace", "cli"):
         compileall.compile_dir(ROOT / package, quiet=1)
-    print("| Work | devplace | Peer | Peer's figure | Ratio | Target |\n| --- | --- | --- | --- | --- | --- |")
+    print("| Work | devplace | Peer | Peer's figure | Ratio |\n| --- | --- | --- | --- | --- |")
     for name in options.only or groups:
         with tempfile.TemporaryDirectory(prefix="devplace-bench-") as scratch:
             settings = Settings(Path(scratch), options.nets and options.nets.resolve(), options.repeats)

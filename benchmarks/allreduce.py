@@ -17,7 +17,7 @@ def rows(settings: Settings) -> Iterator[Row]:
         count = megabytes * 1_000_000 // 4
         contenders = {"ours": partial(spawn, RANKS, _milliseconds, count), "gloo": partial(_gloo_milliseconds, count)}
         samples = interleave(contenders, settings.repeats)
-        yield Row(f"Allreduce {megabytes} MB on {RANKS} ranks", "gloo", "ms", samples["ours"], samples["gloo"], "5x")
+        yield Row(f"Allreduce {megabytes} MB on {RANKS} ranks", "gloo", "ms", samples["ours"], samples["gloo"])
 
 
 def _milliseconds(count: int) -> float:

@@ -10,19 +10,19 @@ import numpy as np
 from benchmarks.harness import PEERS, Row, Settings, interleave, peer_python, seconds
 from devplace.training import TrainStep
 
-# The rows of the table, and the target.
+# With the rows of the table.
 WORKLOADS = {
-    "SparseAdagrad on a table of 2,000,000 x 32": (2_000_000, "0.5x"),
-    "SparseAdagrad on a table of 200,000 x 32": (200_000, "0.5x"),
-    "a character LSTM": (0, "1x"),
+    "SparseAdagrad on a table of 2,000,000 x 32": 2_000_000,
+    "SparseAdagrad on a table of 200,000 x 32": 200_000,
+    "a character LSTM": 0,
 }
 
 
 def rows(settings: Settings) -> Iterator[Row]:
-    for name, (size, target) in WORKLOADS.items():
+    for name, size in WORKLOADS.items():
         (folder := settings.scratch / str(size)).mkdir()
         samples = milliseconds(folder, size, settings.repeats)
-        yield Row(f"Training step, {name}", "Caffe2", "ms", samples["ours"], samples["theirs"], target)
+        yield Row(f"Training step, {name}", "Caffe2", "ms", samples["ours"], samples["theirs"])
 
 
 def milliseconds(folder: Path, size: int, repeats: int) -> dict[str, list[float]]:

@@ -11,26 +11,23 @@ from benchmarks.harness import DEVPLACE, PEERS, Finished, Row, Settings, interle
 from benchmarks.public_nets import net_folder
 from devplace import Model, Net, Op
 
-PUBLIC_NETS = (("VGG-19", "vgg19", "data", "10x"), ("ResNet-50", "resnet50", "gpu_0/data", "2.5x"))
-PEAK_TARGET = "400 MB at most"
+PUBLIC_NETS = (("VGG-19", "vgg19", "data"), ("ResNet-50", "resnet50", "gpu_0/data"))
 # With a tag before each float, twelve such layers make an init net of 3 GB.
 LAYERS, WIDTH = 12, 7072
 COPY = "import shutil, sys; shutil.copyfile(*sys.argv[1:])"
 
 
 def rows(settings: Settings) -> Iterator[Row]:
-    for title, name, blob, target in PUBLIC_NETS if settings.nets else ():
+    for title, name, blob in PUBLIC_NETS if settings.nets else ():
         folder = net_folder(settings.nets / name, settings.scratch)
         exporter = [peer_python("caffe2"), PEERS / "caffe2_exporter.py", folder, blob]
-        yield from compare(f"Convert {title}", folder, "Caffe2's exporter", exporter, target, settings)
+        yield from compare(f"Convert {title}", folder, "Caffe2's exporter", exporter, settings)
     write_large_model(folder := settings.scratch / "large")
     copy = [sys.executable, "-c", COPY, folder / "init_net.pb"]
-    yield from compare("Convert a 3 GB model", folder, "copying its file", copy, "0.33x", settings)
+    yield from compare("Convert a 3 GB model", folder, "copying its file", copy, settings)
 
 
-def compare(
-    work: str, folder: Path, peer: str, peer_command: Sequence[object], target: str, settings: Settings
-) -> Iterator[Row]:
+def compare(work: str, folder: Path, peer: str, peer_command: Sequence[object], settings: Settings) -> Iterator[Row]:
     """Each command is given the path to write as its last argument."""
 
     def run(command: Sequence[object]) -> Finished:
@@ -41,9 +38,9 @@ def compare(
 
     contenders = {"ours": lambda: run([*DEVPLACE, "convert", folder, "-o"]), "theirs": lambda: run(peer_command)}
     ours, theirs = interleave(contenders, settings.repeats).values()
-    yield Row(work, peer, "s", [one.seconds for one in ours], [one.seconds for one in theirs], target)
+    yield Row(work, peer, "s", [one.seconds for one in ours], [one.seconds for one in theirs])
     peaks = ([one.peak_megabytes for one in side] for side in (ours, theirs))
-    yield Row(f"{work}, peak memory", peer, "MB", *peaks, PEAK_TARGET)
+    yield Row(f"{work}, peak memory", peer, "MB", *peaks)
     shutil.rmtree(folder)
 
 

@@ -45,5 +45,4 @@ def rows(settings: Settings, sizes: tuple[int, int] = (SMALL, LARGE)) -> Iterato
             "µs a block",
             samples[str(large)],
             samples[str(small)],
-            target=f"near 1x; quadratic would be {small / large:.2f}x",
         )

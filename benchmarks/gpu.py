@@ -34,4 +34,4 @@ def rows(settings: Settings) -> Iterator[Row]:
         samples = interleave(contenders, min(settings.repeats, MOST_REPEATS))
         ours, theirs = ([rate for rate, _ in samples[who]] for who in contenders)
         work, peer = f"Train {MODELS[name]} on {device}, batch {batch}", "PyTorch" if is_cuda else "PyTorch on the CPU"
-        yield Row(work, peer, "samples/s", ours, theirs, "1x" * is_cuda, higher_is_better=True)
+        yield Row(work, peer, "samples/s", ours, theirs, higher_is_better=True)

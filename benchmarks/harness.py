@@ -48,7 +48,6 @@ class Row:
     unit: str
     ours: Sequence[float]
     theirs: Sequence[float]
-    target: str = ""
     higher_is_better: bool = False
 
     @property
@@ -58,7 +57,7 @@ class Row:
 
     def __str__(self) -> str:
         cells = (self.work, self._figure(self.ours), self.peer, self._figure(self.theirs), f"{self.ratio:.2f}x")
-        return f"| {' | '.join(cells)} | {self.target} |"
+        return f"| {' | '.join(cells)} |"
 
     def _figure(self, samples: Sequence[float]) -> str:
         median = statistics.median(samples)

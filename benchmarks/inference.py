@@ -16,14 +16,14 @@ from benchmarks.harness import PEERS, Row, Settings, interleave, peer_python, se
 from benchmarks.public_nets import net_folder
 
 WORKS = (
-    ("Run converted ResNet-50", "resnet50", "exact", "3.5x"),
-    ("Run converted Faster R-CNN", "faster_rcnn_r50_c4", "exact", "2x"),
-    ("Run converted Mask R-CNN", "mask_rcnn_2go_fp32", "exact", "2x"),
-    ("Run converted Mask R-CNN with a feature pyramid", "fpn_mask_rcnn_d2", "exact", "2x"),
-    ("Run a converted LSTM", "lstm", "exact", "1x"),
-    ("Run a converted GRU", "gru", "exact", "1x"),
-    ("Run int8 Mask R-CNN, `qdq`", "mask_rcnn_2go_int8_trained", "qdq", "1x"),
-    ("Run int8 Mask R-CNN, exact", "mask_rcnn_2go_int8_trained", "exact", ""),
+    ("Run converted ResNet-50", "resnet50", "exact"),
+    ("Run converted Faster R-CNN", "faster_rcnn_r50_c4", "exact"),
+    ("Run converted Mask R-CNN", "mask_rcnn_2go_fp32", "exact"),
+    ("Run converted Mask R-CNN with a feature pyramid", "fpn_mask_rcnn_d2", "exact"),
+    ("Run a converted LSTM", "lstm", "exact"),
+    ("Run a converted GRU", "gru", "exact"),
+    ("Run int8 Mask R-CNN, `qdq`", "mask_rcnn_2go_int8_trained", "qdq"),
+    ("Run int8 Mask R-CNN, exact", "mask_rcnn_2go_int8_trained", "exact"),
 )
 WARM_UP_CALLS = 2
 
@@ -31,9 +31,9 @@ WARM_UP_CALLS = 2
 def rows(settings: Settings) -> Iterator[Row]:
     if settings.nets is None:
         return
-    for work, net, int8, target in WORKS:
+    for work, net, int8 in WORKS:
         ours, theirs = measure(settings.nets / net, int8, settings)
-        yield Row(work, "Caffe2", "ms", ours, theirs, target)
+        yield Row(work, "Caffe2", "ms", ours, theirs)
 
 
 def measure(case: Path, int8: str, settings: Settings) -> tuple[list[float], list[float]]:

@@ -23,7 +23,7 @@ def rows(settings: Settings) -> Iterator[Row]:
         contenders = {"ours": partial(load, folder, workers), "theirs": partial(load_peer, folder, workers)}
         ours, theirs = interleave(contenders, settings.repeats).values()
         work = f"Load 500x375 JPEGs with {workers} worker{'s' * (workers > 1)}"
-        yield Row(work, "PyTorch's DataLoader", "images/s", ours, theirs, "1x", higher_is_better=True)
+        yield Row(work, "PyTorch's DataLoader", "images/s", ours, theirs, higher_is_better=True)
 
 
 def write_photos(folder: Path) -> None:

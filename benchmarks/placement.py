@@ -47,5 +47,4 @@ def rows(settings: Settings) -> Iterator[Row]:
             "s",
             times["large"],
             scaled,
-            target="" if minimize_copies else "about 1x",
         )

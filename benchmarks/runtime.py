@@ -74,7 +74,7 @@ def batching(settings: Settings, calls: int) -> Row:
         timed = {name: lambda work=work: calls / seconds(work) for name, work in contenders.items()}
         rates = interleave(timed, settings.repeats)
     work, peer = "`submit` of single samples, MLP 784-1024-1024-10", "one `run` a sample"
-    return Row(work, peer, "samples/s", rates["submit"], rates["run"], "3x", higher_is_better=True)
+    return Row(work, peer, "samples/s", rates["submit"], rates["run"], higher_is_better=True)
 
 
 def threaded(settings: Settings, calls: int, threads: int, *, each_waits: bool) -> Row:
@@ -97,8 +97,7 @@ def threaded(settings: Settings, calls: int, threads: int, *, each_waits: bool) 
     }
     rates = interleave(contenders, settings.repeats)
     work = f"The same from {threads} threads that {'each wait' if each_waits else 'send at once'}, from a cold start"
-    target = "1.5x" if each_waits else "2x"
-    return Row(work, "their calling `run`", "samples/s", rates["submit"], rates["run"], target, higher_is_better=True)
+    return Row(work, "their calling `run`", "samples/s", rates["submit"], rates["run"], higher_is_better=True)
 
 
 def warm_call(settings: Settings, calls: int) -> Row:
@@ -117,7 +116,7 @@ def warm_call(settings: Settings, calls: int) -> Row:
             "bare": lambda: microseconds(lambda: bare.run(None, feed)),
         }
         times = interleave(contenders, 5 * settings.repeats)  # Short turns, as the difference is smaller than a drift.
-    return Row("A warm `run`, LeNet, batch 1", "bare ONNX Runtime", "us", times["ours"], times["bare"], "0.91x")
+    return Row("A warm `run`, LeNet, batch 1", "bare ONNX Runtime", "us", times["ours"], times["bare"])
 
 
 def first_result(settings: Settings, net: Path) -> Row:
@@ -131,7 +130,7 @@ def first_result(settings: Settings, net: Path) -> Row:
         return run_process([sys.executable, "-P", "-c", FIRST_RESULT, net], environment).seconds
 
     times = interleave({"cold": lambda: start(True), "warm": lambda: start(False)}, settings.repeats)
-    return Row("ResNet-50's first result, warm disk cache", "a cold one", "s", times["warm"], times["cold"], "3x")
+    return Row("ResNet-50's first result, warm disk cache", "a cold one", "s", times["warm"], times["cold"])
 
 
 def memory(calls: int) -> Row:
@@ -146,4 +145,4 @@ def memory(calls: int) -> Row:
                 Executor(mlp(64, 100 + call // 10_000 % 5, 10), cache=cache, disk_cache=False).close()
             if call in (calls // 10, calls):
                 resident.append(int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6)
-    return Row(f"Memory after {calls:,} calls", f"after {calls // 10:,}", "MB", resident[1:], resident[:1], "1x")
+    return Row(f"Memory after {calls:,} calls", f"after {calls // 10:,}", "MB", resident[1:], resident[:1])

@@ -25,14 +25,13 @@ class Workload(NamedTuple):
     """Over both ranks."""
     steps: int
     peer_steps: int
-    target: str
 
 
 WORKLOADS = {
-    "tinymlp": Workload((64,), 64, 20_000, 1000, "10x"),
-    "mlp": Workload((784,), 256, 150, 100, "1.3x"),
-    "lenet": Workload((1, 28, 28), 128, 200, 100, "2x"),
-    "resnet20": Workload((3, 32, 32), 128, 20, 20, "1.1x"),
+    "tinymlp": Workload((64,), 64, 20_000, 1000),
+    "mlp": Workload((784,), 256, 150, 100),
+    "lenet": Workload((1, 28, 28), 128, 200, 100),
+    "resnet20": Workload((3, 32, 32), 128, 20, 20),
 }
 
 
@@ -49,10 +48,10 @@ def rows(settings: Settings) -> Iterator[Row]:
         contenders = {"ours": partial(train, workload, folder), "theirs": partial(train_peer, name, workload, folder)}
         samples = interleave(contenders, settings.repeats)
         speed, start, memory = zip(*(zip(*samples[who], strict=True) for who in contenders), strict=True)
-        yield Row(f"Train {name} on {RANKS} ranks", PEER, "samples/s", *speed, workload.target, higher_is_better=True)
-        yield Row(f"Launch to first training step, {name}", PEER, "s", *start, "2x")
+        yield Row(f"Train {name} on {RANKS} ranks", PEER, "samples/s", *speed, higher_is_better=True)
+        yield Row(f"Launch to first training step, {name}", PEER, "s", *start)
         if name == "resnet20":
-            yield Row(f"Training memory per rank, {name}", PEER, "MB", *memory, "0.67x")
+            yield Row(f"Training memory per rank, {name}", PEER, "MB", *memory)
 
 
 def train(workload: Workload, folder: Path) -> Measures:
