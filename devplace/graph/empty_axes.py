@@ -23,10 +23,10 @@ def keep_empty_axes(model: ir.Model) -> ir.Model:
 
 
 def _may_drop_empty_axis(node: ir.Node) -> bool:
-    if not operator_of(node).startswith("Reduce") or node.attributes.get_int("keepdims", 1):
+    if not operator_of(node).startswith("Reduce") or node.attributes.get_int("keepdims") != 0:
         return False
     axes, shape = _axes(node), node.inputs[0].shape if node.inputs[0] else None
-    if axes is None or (not axes and node.attributes.get_int("noop_with_empty_axes", 0)):
+    if axes is None or (not axes and node.attributes.get_int("noop_with_empty_axes")):
         return False
     sizes = [None] if shape is None else [shape[axis] for axis in axes or range(len(shape))]
     return not all(isinstance(size, int) and size > 0 for size in sizes)

@@ -39,7 +39,7 @@ def pin_nodes(model: ir.Model, device: str | Device, fallback: Iterable[str] | F
             return reason
         if was_split and _is_pinned_by_choice(node) and not listed.frees(*labels):
             return _PINNED
-        if kernels is not None and node.op_type == "BatchNormalization" and node.attributes.get_int("training_mode", 0):
+        if kernels is not None and node.op_type == "BatchNormalization" and node.attributes.get_int("training_mode"):
             return _TRAINS
         return None if kernels is None else _missing_kernel(node, model, kernels)
 

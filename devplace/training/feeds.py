@@ -85,7 +85,7 @@ def open_feed(data: Any, name: str, source: Source, settings: Settings, reading:
     """Collective. `name` is what messages call data that has no path."""
     if isinstance(data, Mapping) and any(_is_ragged(column) for column in data.values()):
         data = _ListedColumns(data)
-    if isinstance(data, Dataset | Mapping | str | os.PathLike) or not isinstance(data, Iterable | Sized):
+    if isinstance(data, Dataset | Mapping | np.ndarray | str | os.PathLike) or not isinstance(data, Iterable | Sized):
         if reading.pad or reading.batched is not None:
             raise UsageError("`pad=` and `batched=` are for samples or batches of your own. Leave them out.")
         return ArrayFeed(
