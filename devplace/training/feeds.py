@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, islice, pairwise
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, cast
 
 import numpy as np
 
@@ -89,7 +89,7 @@ def open_feed(data: Any, name: str, source: Source, settings: Settings, reading:
         if reading.pad or reading.batched is not None:
             raise UsageError("`pad=` and `batched=` are for samples or batches of your own. Leave them out.")
         return ArrayFeed(
-            Samples(data, reading.images, source.image_options, reading.layouts),
+            Samples(cast(Any, data), reading.images, source.image_options, reading.layouts),
             settings,
             reading.workers or ranks.threads,
         )

@@ -16,6 +16,7 @@ from devplace.tuning import accelerated, elementwise, gates, layers
 from devplace.tuning.backward import attach_gradient_kernel
 from devplace.tuning.batch_norm import BatchStatistics, by_batch_statistics
 from devplace.tuning.parameters import Layout, absorb_transposes
+from devplace.tuning.selections import select_early
 from devplace.tuning.sites import Findings, NodeSite, Successor
 
 _EPSILON, _MOMENTUM = np.float32(1e-5).item(), 0.9
@@ -70,6 +71,8 @@ def rewrite_for_training(
     `differentiate` (or in the loss), and not be applied to the finished gradients.
     """
     g = Builder.from_model(to_current_opset(model.clone()))
+    if tuned and select_early(g):
+        g = Builder.from_model(g.finish())
     rewriter = _Rewriter(g, Findings(threads), set(parameters), tuned and kernels.library() is not None)
     for node in list(g.model.graph):
         with g.before(node), g.annotated(lineage(node)):

@@ -20,7 +20,8 @@ enum { CHAINS = 4 };
 /* The coefficients begin with that of the highest power. */
 INLINE void polynomial(Vector *y, const Vector *x, const float *coefficients, const int count) {
   EACH_CHAIN(i) y[i] = splat(coefficients[0]);
-  UNROLLED(int k = 1; k < count; k++) EACH_CHAIN(i) y[i] = y[i] * x[i] + coefficients[k];
+  UNROLLED(int k = 1; k < count; k++)
+    EACH_CHAIN(i) y[i] = y[i] * x[i] + coefficients[k];
 }
 
 /* In place, for x <= 0. A result that is too small to matter is 0, which keeps slow denormal numbers away. */
@@ -64,7 +65,8 @@ INLINE void gate_vectors(const Elements *e, Size first, Size count, const int mo
   gating(x, mode, g, slope);
   EACH_CHAIN(i) {
     Size at = first + i * LANES, lanes = least(LANES, count - i * LANES);
-    if (lanes > 0) store(e->result + at, lanes, is_gradient ? load(e->dy + at, lanes) * (g[i] + x[i] * slope[i]) : x[i] * g[i]);
+    if (lanes > 0)
+      store(e->result + at, lanes, is_gradient ? load(e->dy + at, lanes) * (g[i] + x[i] * slope[i]) : x[i] * g[i]);
   }
 }
 

@@ -20,14 +20,15 @@ static void sum_moments(const void *job, Size index, Size worker) {
   const Size columns = n.shards.columns;
   float *sums = n.parts + 2 * index * columns;
   clear_floats(sums, 2 * columns);
-  EACH_RUN(first, end, n.shards, index) EACH_VECTOR(column, lanes, columns) {
-    Vector origin = load(n.x + index * n.shards.each * columns + column, lanes), sum = {0}, squares = {0};
-    for (Size at = first + column; at < end; at += columns) {
-      Vector distance = load_ahead(n.x + at, lanes, n.shards) - origin;
-      sum += distance, squares += distance * distance;
+  EACH_RUN(first, end, n.shards, index)
+    EACH_VECTOR(column, lanes, columns) {
+      Vector origin = load(n.x + index * n.shards.each * columns + column, lanes), sum = {0}, squares = {0};
+      for (Size at = first + column; at < end; at += columns) {
+        Vector distance = load_ahead(n.x + at, lanes, n.shards) - origin;
+        sum += distance, squares += distance * distance;
+      }
+      add_to(sums + column, lanes, sum), add_to(sums + columns + column, lanes, squares);
     }
-    add_to(sums + column, lanes, sum), add_to(sums + columns + column, lanes, squares);
-  }
 }
 
 static void take_moments(Call *call, Norm *n, float *mean, float *variance) {
@@ -56,10 +57,12 @@ static void find_slopes(Call *call, Norm *n, const float *scale, const float *va
   for (Size c = 0; c < n->shards.columns; c++) n->slope[c] = scale[c] / sqrtf(variance[c] + epsilon);
 }
 
-#define EACH_CHANNEL(n, index)                                                                 \
-  EACH_RUN(first, end, n.shards, index) EACH_VECTOR(column, lanes, n.shards.columns)
-#define CHANNEL_VALUES(n) \
-  const Vector mean = load(n.mean + column, lanes), slope = load(n.slope + column, lanes), bias = load(n.bias + column, lanes)
+#define EACH_CHANNEL(n, index)          \
+  EACH_RUN(first, end, n.shards, index) \
+    EACH_VECTOR(column, lanes, n.shards.columns)
+#define CHANNEL_VALUES(n)                                                                  \
+  const Vector mean = load(n.mean + column, lanes), slope = load(n.slope + column, lanes), \
+               bias = load(n.bias + column, lanes)
 
 static void normalise(const void *job, Size index, Size worker) {
   const Norm n = *(const Norm *)job;
@@ -81,7 +84,8 @@ void batch_norm(Call *call, const Settings *s) {
   n.bias = sized_input(call, 2, columns), n.residual = optional_input(call, 3, x.size);
   REQUIRE((s->wanted & 15) == 15, "all its outputs must be wanted");
   n.result = output(call, 0, x.rank, x.shape);
-  float *mean = output(call, 1, 1, &columns), *variance = output(call, 2, 1, &columns), *unbiased = output(call, 3, 1, &columns);
+  float *mean = output(call, 1, 1, &columns), *variance = output(call, 2, 1, &columns),
+        *unbiased = output(call, 3, 1, &columns);
   if (given_mean) copy_floats(mean, given_mean, columns), copy_floats(variance, sized_input(call, 5, columns), columns);
   else take_moments(call, &n, mean, variance);
   for (Size c = 0; c < columns; c++) unbiased[c] = variance[c] * (float)((double)rows / most(rows - 1, 1));
@@ -102,7 +106,8 @@ static void sum_gradients(const void *job, Size index, Size worker) {
     CHANNEL_VALUES(n);
     Vector sum = {0}, products = {0};
     for (Size at = first + column; at < end; at += n.shards.columns) {
-      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean, dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
+      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean,
+             dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
       sum += dy, products += dy * centred;
     }
     add_to(sums + column, lanes, sum), add_to(sums + n.shards.columns + column, lanes, products);
@@ -116,7 +121,8 @@ static void input_gradient(const void *job, Size index, Size worker) {
     CHANNEL_VALUES(n);
     const Vector shift = load(n.shift + column, lanes), tilt = load(n.tilt + column, lanes);
     for (Size at = first + column; at < end; at += n.shards.columns) {
-      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean, dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
+      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean,
+             dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
       store_ahead(n.result + at, lanes, n.shards, (dy - shift - centred * tilt) * slope);
     }
   }

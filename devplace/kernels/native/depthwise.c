@@ -3,6 +3,7 @@
 #include "sweeps.h"
 
 enum { RUN = 7 }; /* The images of most nets are a multiple of 7 wide. */
+enum { SHORTEST_SHARD = 392 };
 
 typedef struct {
   const Convolution *convolution;
@@ -17,6 +18,9 @@ typedef struct {
 typedef struct {
   Size taps, by_tap, by_position;
 } Pattern;
+
+/* Each gets code of its own. The first two are the phases of the input's gradient for the last. */
+static const Pattern USUAL[] = {{1, 1, 1}, {2, 1, 1}, {3, 1, 1}, {5, 1, 1}, {7, 1, 1}, {3, 1, 2}};
 
 INLINE bool windows_touch(const Axis *x) { return x->step == 1 && x->stride <= x->taps; }
 
@@ -76,11 +80,12 @@ INLINE void process_run(const Convolution *c, const float *const *reads, Positio
       continue;
     }
     const float *weights = tap_weights(c, y, 0) + channel;
-    for (Size left = 0; left < p.taps; left += RUN) UNROLLED(int x = 0; x < RUN; x++) {
-      if (left + x >= p.taps) break;
-      Vector weight = load(weights + (left + x) * weight_step, lanes);
-      UNROLLED(int i = 0; i < RUN; i++) results[i] += weight * READ(left + x, i);
-    }
+    for (Size left = 0; left < p.taps; left += RUN)
+      UNROLLED(int x = 0; x < RUN; x++) {
+        if (left + x >= p.taps) break;
+        Vector weight = load(weights + (left + x) * weight_step, lanes);
+        UNROLLED(int i = 0; i < RUN; i++) results[i] += weight * READ(left + x, i);
+      }
   }
   UNROLLED(int i = 0; i < RUN; i++) {
     if (sums || i >= count) break;
@@ -93,7 +98,7 @@ static void process_lines(const void *job, Size index, Size worker) {
   const Depthwise *d = job;
   const Convolution c = *d->convolution;
   const Pattern p = pattern_of(&c.sweep.x);
-  const Size channels = c.result.channels, dense_taps = p.by_tap == 1 && p.by_position == 1 ? p.taps : 0;
+  const Size channels = c.result.channels;
   const float **reads = d->reads + worker * odd_pitch(c.sweep.y.taps * d->columns);
   float *sums = d->parts ? d->parts + index * taps_of(&c) * channels : NULL;
   if (sums) clear_floats(sums, taps_of(&c) * channels);
@@ -101,10 +106,9 @@ static void process_lines(const void *job, Size index, Size worker) {
     for (Position at = {line / c.sweep.y.count, line % c.sweep.y.count, 0}; at.x < c.sweep.x.count; at.x += RUN) {
       find_reads(d, reads, at);
       Size done = 0;
-      UNROLLED(int taps = 3; taps <= 7; taps += 2) {
-        for (; taps == dense_taps && done + LANES <= channels; done += LANES) {
-          process_run(&c, reads, at, sums, done, LANES, (Pattern){taps, 1, 1});
-        }
+      UNROLLED(size_t i = 0; i < sizeof USUAL / sizeof *USUAL; i++) {
+        if (p.taps != USUAL[i].taps || p.by_tap != 1 || p.by_position != USUAL[i].by_position) continue;
+        for (; done + LANES <= channels; done += LANES) process_run(&c, reads, at, sums, done, LANES, USUAL[i]);
       }
       for (; done + LANES <= channels; done += LANES) process_run(&c, reads, at, sums, done, LANES, p);
       if (done < channels) process_run(&c, reads, at, sums, done, channels - done, p);
@@ -121,6 +125,9 @@ static void sweep_lines(Call *call, const Convolution *c, bool is_for_weights) {
   Depthwise d = {c, zeros, .columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1};
   d.reads = (const float **)scratch(call, team.threads * odd_pitch(c->sweep.y.taps * d.columns) * 2);
   d.lines = c->sweep.batch * c->sweep.y.count, d.shard = pieces(d.lines, 8 * team.threads);
+  if (is_for_weights) { /* Each shard writes all the weights, which only a long one repays. */
+    d.shard = most(d.shard, least(pieces(SHORTEST_SHARD, c->sweep.x.count), pieces(d.lines, team.threads)));
+  }
   const Size shards = pieces(d.lines, d.shard);
   d.parts = is_for_weights ? scratch(call, shards * size) : NULL;
   parallel(team, shards, process_lines, &d);

@@ -3,7 +3,10 @@
 #include "sums.h"
 #include "sweeps.h"
 
-enum { DEPTH = 384, ROW_BLOCK = 96, MOST_ROWS = 1536, MOST_COLUMNS = 256, TASKS_FOR_A_THREAD = 4 };
+enum { DEPTH = 384, ROW_BLOCK = 48, MOST_ROWS = 1536, MOST_COLUMNS = 192, TASKS_FOR_A_THREAD = 4 };
+enum { WEIGHT_BLOCK = 192, MOST_WEIGHT_COLUMNS = 512, SHORTEST_SHARD = 768 };
+/* Rows that are a multiple of this apart crowd into a few sets of the cache, so they are copied first. */
+enum { CROWDING_PITCH = 512 };
 
 static Size patch_size(const Convolution *c) { return c->sweep.y.taps * c->sweep.x.taps * c->source.channels; }
 
@@ -39,7 +42,8 @@ static void gather_patches(const Convolution *c, float *to, Size pitch, Size row
         copy_floats(patch, source.data + offset, length);
         continue;
       }
-      Size low = most(0, -x * source.channels - skipped), high = least(length, (s.x.size - x) * source.channels - skipped);
+      Size low = most(0, -x * source.channels - skipped),
+           high = least(length, (s.x.size - x) * source.channels - skipped);
       clear_floats(patch, length);
       if (is_inside(&s.y, y) && low < high) copy_floats(patch + low, source.data + (offset + low), high - low);
     }
@@ -53,7 +57,8 @@ static void pack_weights(const Convolution *c, float *panel, Size first, Size de
     Size tap = row / inputs, input = row % inputs;
     const float *from = tap_weights(c, tap / taps, tap % taps) + input * c->weights.input + column * c->weights.output;
     rows = least(inputs - input, first + depth - row);
-    pack_panel(panel + (row - first) * rounded_up(columns, LANES), from, rows, c->weights.input, columns, c->weights.output);
+    pack_panel(panel + (row - first) * rounded_up(columns, LANES), from, rows, c->weights.input, columns,
+               c->weights.output);
   }
 }
 
@@ -78,8 +83,8 @@ static void result_block(const void *job, Size index, Size worker) {
     Product p = {.depth = least(b->depth, patch_size(c) - first), .a_step = 1, .places = places};
     Upcoming next;
     p.upcoming = &next, p.upcoming_count = 1;
-    for (Size column = left; column < right; column += PANEL) {
-      pack_weights(c, panels + (column - left) * b->depth, first, p.depth, column, least(PANEL, right - column));
+    for (Size column = left; column < right; column += STRIP) {
+      pack_weights(c, panels + (column - left) * b->depth, first, p.depth, column, least(STRIP, right - column));
     }
     for (Size row = top; row < bottom; row += ROW_BLOCK) {
       p.rows = least(ROW_BLOCK, bottom - row);
@@ -89,8 +94,8 @@ static void result_block(const void *job, Size index, Size worker) {
       next = upcoming(later ? p.a + p.rows * p.a_row : NULL, later, p.a_row, p.depth, tiles_of(p.rows, right - left));
       Position at = position_at(s, row);
       for (Size i = 0; i < p.rows; i++, advance(s, &at)) places[i] = result_pixel(s, at) * c->result.pitch;
-      for (Size column = left; column < right; column += PANEL) {
-        p.columns = least(PANEL, right - column), p.b = panels + (column - left) * b->depth;
+      for (Size column = left; column < right; column += STRIP) {
+        p.columns = least(STRIP, right - column), p.b = panels + (column - left) * b->depth;
         p.c = c->result.data + column;
         p.start = first ? p.c : c->addend ? c->addend + column : NULL;
         p.bias = c->bias && !first ? c->bias + column : NULL;
@@ -123,28 +128,34 @@ static void weights_block(const void *job, Size index, Size worker) {
   const Size blocks = b->row_blocks * b->column_blocks, shard = index / blocks, outputs = c->result.channels;
   const Size top = index % blocks / b->column_blocks * b->rows, left = index % b->column_blocks * b->columns;
   const Size right = least(left + b->columns, outputs), end = least((shard + 1) * b->shard, positions(&c->sweep));
-  float *panel = b->memory + worker * b->memory_size, *patches = panel + b->depth * PANEL;
+  float *panel = b->memory + worker * b->memory_size, *patches = panel + b->depth * STRIP;
   float *sums = b->parts ? b->parts + shard * patch_size(c) * outputs : c->weights.data;
-  Product p = {.rows = least(b->rows, patch_size(c) - top), .a = patches, .a_row = 1, .a_step = b->left_pitch, .b = panel};
+  Product p = {
+      .rows = least(b->rows, patch_size(c) - top), .a = patches, .a_row = 1, .a_step = b->left_pitch, .b = panel};
   Upcoming next[2];
   p.upcoming = next, p.upcoming_count = 2;
+  const bool reads_source = is_pointwise(&c->sweep) && c->source.pitch % CROWDING_PITCH;
   p.c_row = b->parts ? outputs : c->weights.input;
   for (Size first = shard * b->shard; first < end; first += b->depth) {
     p.depth = least(b->depth, end - first);
-    gather_patches(c, patches, b->left_pitch, first, p.depth, top, p.rows);
+    if (reads_source) p.a = c->source.data + first * c->source.pitch + top, p.a_step = c->source.pitch;
+    else gather_patches(c, patches, b->left_pitch, first, p.depth, top, p.rows);
     const Size later = least(b->depth, end - first - p.depth), tiles = tiles_of(p.rows, right - left);
     next[1] = (Upcoming){0};
     if (is_pointwise(&c->sweep) && later) {
-      next[1] = upcoming(c->source.data + (first + p.depth) * c->source.pitch + top, later, c->source.pitch, p.rows, tiles);
+      next[1] =
+          upcoming(c->source.data + (first + p.depth) * c->source.pitch + top, later, c->source.pitch, p.rows, tiles);
     }
-    for (Size column = left; column < right; column += PANEL) {
-      p.columns = least(PANEL, right - column), p.c = sums + top * p.c_row + column;
+    for (Size column = left; column < right; column += STRIP) {
+      p.columns = least(STRIP, right - column), p.c = sums + top * p.c_row + column;
       p.start = first > shard * b->shard ? p.c : NULL;
       const float *results = c->result.data + first * c->result.pitch;
-      pack_panel(panel, results + column, p.depth, c->result.pitch, p.columns, 1);
-      const bool is_last = column + PANEL >= right;
-      results += !is_last ? column + PANEL : later ? p.depth * c->result.pitch + left : 0;
-      next[0] = upcoming(results, is_last ? later : p.depth, c->result.pitch, least(PANEL, right - (is_last ? left : column + PANEL)), tiles_of(p.rows, p.columns));
+      if (p.rows <= ROW_BLOCK && p.columns % LANES == 0) p.b = results + column, p.b_row = c->result.pitch;
+      else pack_panel(panel, results + column, p.depth, c->result.pitch, p.columns, 1), p.b = panel, p.b_row = 0;
+      const bool is_last = column + STRIP >= right;
+      results += !is_last ? column + STRIP : later ? p.depth * c->result.pitch + left : 0;
+      next[0] = upcoming(results, is_last ? later : p.depth, c->result.pitch,
+                         least(STRIP, right - (is_last ? left : column + STRIP)), tiles_of(p.rows, p.columns));
       multiply(&p);
     }
   }
@@ -153,15 +164,21 @@ static void weights_block(const void *job, Size index, Size worker) {
 void direct_weights(Call *call, const Convolution *c) {
   const Team team = team_for(call, work_of(c));
   const Size rows = patch_size(c), columns = c->result.channels, depth = positions(&c->sweep);
-  Blocks b = {c, piece_size(rows, 192, TILE_ROWS), piece_size(columns, 2 * MOST_COLUMNS, PANEL)};
-  b.row_blocks = pieces(rows, b.rows), b.column_blocks = pieces(columns, b.columns);
-  b.depth = piece_size(depth, 192, 1), b.left_pitch = odd_pitch(b.rows);
+  Blocks b = {c, piece_size(rows, WEIGHT_BLOCK, TILE_ROWS), piece_size(columns, MOST_WEIGHT_COLUMNS, PANEL)};
+  /* Each shard of the depth writes all the weights, which only a long one repays. */
+  const Size tasks = TASKS_FOR_A_THREAD * team.threads, most_shards = pieces(depth, SHORTEST_SHARD);
+  b.row_blocks = pieces(rows, b.rows);
+  while (team.threads > 1 && b.columns > PANEL && b.row_blocks * pieces(columns, b.columns) * most_shards < tasks) {
+    b.columns = piece_size(columns, pieces(b.columns, 2), PANEL);
+  }
+  b.column_blocks = pieces(columns, b.columns);
+  b.depth = piece_size(depth, WEIGHT_BLOCK, 1), b.left_pitch = odd_pitch(b.rows);
   const Size blocks = b.row_blocks * b.column_blocks;
   const bool may_shard = team.threads > 1 && c->weights.input == columns;
-  b.shard = rounded_up(pieces(depth, may_shard ? pieces(TASKS_FOR_A_THREAD * team.threads, blocks) : 1), b.depth);
+  b.shard = rounded_up(pieces(depth, may_shard ? least(pieces(tasks, blocks), most_shards) : 1), b.depth);
   const Size shards = pieces(depth, b.shard);
   b.parts = shards > 1 ? scratch(call, shards * rows * columns) : NULL;
-  b.memory_size = b.depth * (PANEL + b.left_pitch);
+  b.memory_size = b.depth * (STRIP + b.left_pitch);
   b.memory = scratch(call, team.threads * b.memory_size);
   parallel(team, blocks * shards, weights_block, &b);
   if (b.parts) add_partial_sums(call, c->weights.data, b.parts, shards, rows * columns, rows * columns);

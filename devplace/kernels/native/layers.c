@@ -17,7 +17,8 @@ typedef struct {
 static Layer convolution_layer(Call *call, const Settings *s, int first) {
   const Tensor x = image_input(call, first), w = input(call, first + 1);
   const Size inputs = x.shape[3], outputs = w.shape[3];
-  REQUIRE(w.rank == 4 && w.shape[0] == s->windows[0].taps && w.shape[1] == s->windows[1].taps, "its weights do not fit its window");
+  REQUIRE(w.rank == 4 && w.shape[0] == s->windows[0].taps && w.shape[1] == s->windows[1].taps,
+          "its weights do not fit its window");
   REQUIRE(inputs == w.shape[2] * s->group && outputs && outputs % s->group == 0, "its weights do not fit the channels");
   const Sweep sweep = forward_sweep(call, &x, s->windows);
   const Weights weights = {w.data, w.shape[1] * w.shape[2] * outputs, w.shape[2] * outputs, outputs, 1};
@@ -38,7 +39,8 @@ static Layer linear_layer(Call *call, const Settings *s, int first) {
 }
 
 static Convolution with_sides_swapped(Convolution c) {
-  return (Convolution){c.sweep, c.result, c.source, {c.weights.data, c.weights.y, c.weights.x, c.weights.output, c.weights.input}};
+  return (Convolution){
+      c.sweep, c.result, c.source, {c.weights.data, c.weights.y, c.weights.x, c.weights.output, c.weights.input}};
 }
 
 static void run(Call *call, const Convolution *whole, Size groups, bool is_for_weights, bool is_swapped) {

@@ -33,7 +33,15 @@ enum {
   GET_ALLOCATOR = 253,
   PARALLEL_FOR = 274,
 };
-enum { INVALID_ARGUMENT = 2, FLOAT_TENSOR = 1, INT64_TENSOR = 7, OPTIONAL = 1, ARENA = 1, MOST_SCRATCHES = 8, WORK_FOR_A_THREAD = 8192 };
+enum {
+  INVALID_ARGUMENT = 2,
+  FLOAT_TENSOR = 1,
+  INT64_TENSOR = 7,
+  OPTIONAL = 1,
+  ARENA = 1,
+  MOST_SCRATCHES = 8,
+  WORK_FOR_A_THREAD = 8192
+};
 
 typedef void Function(void);
 typedef void *Handle;
@@ -42,7 +50,7 @@ typedef void *Status;
 static Function *const *api;
 static Handle domain, host_memory;
 
-#define API(place, ...) ((Status(*)(__VA_ARGS__))api[place])
+#define API(place, ...) ((Status (*)(__VA_ARGS__))api[place])
 
 static void release(int place, Handle handle) { ((void (*)(Handle))api[place])(handle); }
 
@@ -153,8 +161,8 @@ void parallel(Team team, Size tasks, Task *task, const void *job) {
     return;
   }
   Queue queue = {task, job, tasks, 0};
-  check(team.call, API(PARALLEL_FOR, Handle, void (*)(void *, size_t), size_t, size_t, void *)(
-                       team.call->context, work, workers, 0, &queue));
+  check(team.call, API(PARALLEL_FOR, Handle, void (*)(void *, size_t), size_t, size_t, void *)(team.call->context, work,
+                                                                                               workers, 0, &queue));
 }
 
 /* OrtCustomOp as of version 17, and then our own fields. */
@@ -234,11 +242,21 @@ static int input_type(const Definition *d, size_t index) {
 static int optional(const Definition *d, size_t index) { return OPTIONAL; }
 static int as_usual(const Definition *d, size_t index) { return 0; }
 
-#define DEFINE(...)                                                                                             \
-  {.version = API_VERSION, .name_of = name_of, .provider_of = on_the_cpu, .input_type = input_type,             \
-   .input_count = input_count, .output_type = float_tensor, .output_count = output_count, .destroy = free,      \
-   .input_need = optional, .output_need = as_usual, .input_memory = as_usual, .create = create,                 \
-   .compute = compute, .name = __VA_ARGS__}
+#define DEFINE(...)              \
+  {.version = API_VERSION,       \
+   .name_of = name_of,           \
+   .provider_of = on_the_cpu,    \
+   .input_type = input_type,     \
+   .input_count = input_count,   \
+   .output_type = float_tensor,  \
+   .output_count = output_count, \
+   .destroy = free,              \
+   .input_need = optional,       \
+   .output_need = as_usual,      \
+   .input_memory = as_usual,     \
+   .create = create,             \
+   .compute = compute,           \
+   .name = __VA_ARGS__}
 
 static const Definition definitions[] = {
     DEFINE("BatchNorm", batch_norm, 6, 4),

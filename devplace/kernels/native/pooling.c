@@ -28,11 +28,12 @@ INLINE Size taps_inside(const Axis *axis, Size position, Size *first) {
 INLINE Inside inside(const Pool *p, Position at) {
   const Sweep *s = &p->sweep;
   Size y, x, lines = taps_inside(&s->y, at.y, &y), taps = taps_inside(&s->x, at.x, &x);
-  return (Inside){source_pixel(s, at.image, y, x) * p->channels, lines, s->y.step * s->x.size * p->channels, taps, s->x.step * p->channels};
+  return (Inside){source_pixel(s, at.image, y, x) * p->channels, lines, s->y.step * s->x.size * p->channels, taps,
+                  s->x.step * p->channels};
 }
 
-#define EACH_TAP(at, w, channel)                \
-  for (Size line = 0; line < w.lines; line++)   \
+#define EACH_TAP(at, w, channel)              \
+  for (Size line = 0; line < w.lines; line++) \
     for (Size tap = 0, at = w.first + line * w.line_step + channel; tap < w.taps; tap++, at += w.tap_step)
 
 INLINE float share_of(const Pool *p, Inside w) {
@@ -78,7 +79,8 @@ static void spread_image(const void *job, Size image, Size worker) {
   Size cleared = 0;
   for (Position here = {image, 0, 0}; here.y < s->y.count; here.y++) {
     Size reach = here.y + 1 < s->y.count ? least(coordinate(&s->y, here.y, s->y.taps - 1) + 1, s->y.size) : s->y.size;
-    for (; cleared < reach; cleared++) clear_floats(p.result + source_pixel(s, image, cleared, 0) * p.channels, s->x.size * p.channels);
+    for (; cleared < reach; cleared++)
+      clear_floats(p.result + source_pixel(s, image, cleared, 0) * p.channels, s->x.size * p.channels);
     for (here.x = 0; here.x < s->x.count; here.x++) {
       const Inside w = inside(&p, here);
       EACH_VECTOR(channel, lanes, p.channels) {

@@ -12,7 +12,7 @@ INLINE void fetch_some(Upcoming *u) {
 }
 
 INLINE void tile(const Product *p, Size row, Size rows, Size column, const int height, const int vectors) {
-  const Size pitch = rounded_up(p->columns, LANES), step = p->a_step;
+  const Size pitch = p->b_row ? p->b_row : rounded_up(p->columns, LANES), step = p->a_step;
   const Size last_lanes = least(LANES, p->columns - column - (vectors - 1) * LANES);
   const float *a[TILE_ROWS], *b = p->b + column;
   for (int i = 0; i < p->upcoming_count; i++) fetch_some(&p->upcoming[i]);
@@ -98,7 +98,8 @@ void pack_panel(float *panel, const float *from, Size rows, Size row_step, Size 
         transpose_four(panel + row * pitch + column, pitch, from + column * column_step + row, column_step);
       }
       for (; row < bottom; row++) {
-        for (Size j = column; j < column + 4; j++) panel[row * pitch + j] = j < columns ? from[j * column_step + row] : 0;
+        for (Size j = column; j < column + 4; j++)
+          panel[row * pitch + j] = j < columns ? from[j * column_step + row] : 0;
       }
     }
   }

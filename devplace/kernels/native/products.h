@@ -3,10 +3,11 @@
 
 #include "call.h"
 
-/* The right operand comes in panels of up to this many columns, each a matrix of its own with whole vectors to a row. */
+/* The right operand comes in panels of up to this many columns, each a matrix of its own with whole vectors to a row.
+ */
 enum { PANEL = 64 };
 /* A tile's sums, one row of `b` and one number of `a` fill the registers. */
-enum { TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8 };
+enum { TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, STRIP = TILE_VECTORS * LANES };
 
 INLINE Size panel_width(Size columns, Size first) { return rounded_up(least(PANEL, columns - first), LANES); }
 
@@ -22,7 +23,9 @@ INLINE Upcoming upcoming(const float *first, Size rows, Size pitch, Size length,
   return (Upcoming){first, rows, pitch, length, .lines = pieces(rows * pieces(length, 16), most(tiles, 1))};
 }
 
-INLINE Size tiles_of(Size rows, Size columns) { return pieces(rows, TILE_ROWS) * pieces(columns, TILE_VECTORS * LANES); }
+INLINE Size tiles_of(Size rows, Size columns) {
+  return pieces(rows, TILE_ROWS) * pieces(columns, TILE_VECTORS * LANES);
+}
 
 /* c = start + bias + a b, for one panel b. */
 typedef struct {
@@ -35,6 +38,7 @@ typedef struct {
   const Size *places; /* Where each row of `c` starts, if they are not `c_row` apart. */
   const float *start; /* Laid out as `c`, which it may be. NULL stands for zeros, as it does for `bias`. */
   const float *bias;
+  Size b_row; /* From one row of `b` to the next, if it is part of a wider matrix. */
   Upcoming *upcoming;
   int upcoming_count;
 } Product;

@@ -13,7 +13,8 @@ typedef struct {
   float epsilon;
 } Rows;
 
-#define EACH_ROW(row, r, index) for (Size row = index * r.shards.each; row < least((index + 1) * r.shards.each, r.shards.rows); row++)
+#define EACH_ROW(row, r, index) \
+  for (Size row = index * r.shards.each; row < least((index + 1) * r.shards.each, r.shards.rows); row++)
 
 static void normalise(const void *job, Size index, Size worker) {
   const Rows r = *(const Rows *)job;
@@ -107,15 +108,16 @@ static void scale_back(const void *job, Size index, Size worker) {
   const Rows r = *(const Rows *)job;
   float *dscale = r.parts + index * r.shards.columns;
   clear_floats(dscale, r.shards.columns);
-  EACH_RUN(first, end, r.shards, index) EACH_VECTOR(column, lanes, r.shards.columns) {
-    Vector scale = load(r.scale + column, lanes), products = {0};
-    for (Size at = first + column; at < end; at += r.shards.columns) {
-      Vector dy = load_ahead(r.dy + at, lanes, r.shards);
-      products += dy * load_ahead(r.x + at, lanes, r.shards);
-      if (r.result) store_ahead(r.result + at, lanes, r.shards, dy * scale);
+  EACH_RUN(first, end, r.shards, index)
+    EACH_VECTOR(column, lanes, r.shards.columns) {
+      Vector scale = load(r.scale + column, lanes), products = {0};
+      for (Size at = first + column; at < end; at += r.shards.columns) {
+        Vector dy = load_ahead(r.dy + at, lanes, r.shards);
+        products += dy * load_ahead(r.x + at, lanes, r.shards);
+        if (r.result) store_ahead(r.result + at, lanes, r.shards, dy * scale);
+      }
+      add_to(dscale + column, lanes, products);
     }
-    add_to(dscale + column, lanes, products);
-  }
 }
 
 void channel_scale_gradient(Call *call, const Settings *s) {

@@ -41,11 +41,13 @@ static void sum_shard(const void *job, Size index, Size worker) {
   const Columns c = *(const Columns *)job;
   float *part = c.parts + index * c.shards.columns;
   clear_floats(part, c.shards.columns);
-  EACH_RUN(first, end, c.shards, index) EACH_VECTOR(column, lanes, c.shards.columns) {
-    Vector sum = {0};
-    for (Size at = first + column; at < end; at += c.shards.columns) sum += load_ahead(c.matrix + at, lanes, c.shards);
-    add_to(part + column, lanes, sum);
-  }
+  EACH_RUN(first, end, c.shards, index)
+    EACH_VECTOR(column, lanes, c.shards.columns) {
+      Vector sum = {0};
+      for (Size at = first + column; at < end; at += c.shards.columns)
+        sum += load_ahead(c.matrix + at, lanes, c.shards);
+      add_to(part + column, lanes, sum);
+    }
 }
 
 void sum_columns(Call *call, float *sum, const float *matrix, Shards shards) {

@@ -17,9 +17,9 @@ INLINE Shards shards_of(Size rows, Size columns) {
 }
 
 /* `first` and `end` go over the runs of one shard, as offsets into the matrix. */
-#define EACH_RUN(first, end, shards, index)                                                           \
-  for (Size first = (index) * (shards).each * (shards).columns, end,                                  \
-            last = least(((index) + 1) * (shards).each, (shards).rows) * (shards).columns;            \
+#define EACH_RUN(first, end, shards, index)                                                \
+  for (Size first = (index) * (shards).each * (shards).columns, end,                       \
+            last = least(((index) + 1) * (shards).each, (shards).rows) * (shards).columns; \
        (end = least(first + ROW_RUN * (shards).columns, last)) > first; first = end)
 
 /* Reads a vector, and asks for the same one of a later run. */

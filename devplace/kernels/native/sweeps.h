@@ -5,9 +5,9 @@
 #include "call.h"
 
 typedef struct {
-  Size count, taps;                     /* Positions of the window, and its taps. */
-  Size size, first, stride, step;       /* At position i, tap t reads first + i stride + t step, if that is in [0, size). */
-  Size first_tap, tap_step;             /* Which of the kernel's taps that is. */
+  Size count, taps;               /* Positions of the window, and its taps. */
+  Size size, first, stride, step; /* At position i, tap t reads first + i stride + t step, if that is in [0, size). */
+  Size first_tap, tap_step;       /* Which of the kernel's taps that is. */
   Size places, first_place, place_step; /* The size of the result, and where in it position i goes. */
 } Axis;
 

@@ -70,8 +70,11 @@ INLINE void store(float *to, Size lanes, Vector values) {
   }
 #if defined(__AVX512F__)
   _mm512_mask_storeu_ps(to, (__mmask16)((1u << lanes) - 1), values);
-#elif defined(__AVX2__)
-  _mm256_maskstore_ps(to, (__m256i)first_lanes(lanes), values);
+#elif defined(__AVX2__) /* Its masked store is very slow on AMD's processors. */
+  __m128 rest = _mm256_castps256_ps128(values);
+  if (lanes & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(values, 1);
+  if (lanes & 2) memcpy(to + (lanes & 4), &rest, 8), rest = _mm_movehl_ps(rest, rest);
+  if (lanes & 1) to[lanes - 1] = rest[0];
 #else
   to[0] = values[0];
   if (lanes > 1) to[1] = values[1];

@@ -19,7 +19,8 @@ typedef struct {
 static void vanishing(float *coefficients, const double *points, int pairs, int skipped) {
   double product[MOST_PAIRS + 1] = {1};
   for (int q = 0; q < pairs; q++) {
-    for (int i = pairs; i >= 0 && q != skipped; i--) product[i] = (i ? product[i - 1] : 0) - product[i] * points[q] * points[q];
+    for (int i = pairs; i >= 0 && q != skipped; i--)
+      product[i] = (i ? product[i - 1] : 0) - product[i] * points[q] * points[q];
   }
   for (int i = 0; i < pairs + (skipped < 0); i++) coefficients[i] = (float)product[i];
 }
@@ -47,13 +48,15 @@ INLINE void interpolate(const Points *p, const int pairs, const Vector *line, Ve
   to[0] = zero, to[(2 * pairs + 1) * step] = infinity;
   UNROLLED(int q = 0; q < pairs; q++) {
     Vector even = line[2 * pairs], odd = line[2 * pairs - 1];
-    UNROLLED(int i = 0; i < pairs - 1; i++) even += p->others[q][i] * line[2 * i + 2], odd += p->others[q][i] * line[2 * i + 1];
+    UNROLLED(int i = 0; i < pairs - 1; i++)
+      even += p->others[q][i] * line[2 * i + 2], odd += p->others[q][i] * line[2 * i + 1];
     to[(2 * q + 1) * step] = even + p->powers[q][1] * odd, to[(2 * q + 2) * step] = even - p->powers[q][1] * odd;
   }
 }
 
 /* The polynomial with these coefficients, at the points. */
-INLINE void evaluate(const Points *p, const int pairs, const Vector *line, const int count, Vector *to, const int step) {
+INLINE void evaluate(const Points *p, const int pairs, const Vector *line, const int count, Vector *to,
+                     const int step) {
   to[0] = line[0], to[(2 * pairs + 1) * step] = line[count - 1];
   UNROLLED(int q = 0; q < pairs; q++) {
     Vector parts[2] = {line[0], p->powers[q][1] * line[1]};
@@ -102,19 +105,19 @@ typedef struct {
 } Chunk;
 
 /* Defines a task whose loops are unrolled for each size of kernel. */
-#define TASK(name)                                                                \
-  INLINE void name##_for(const Chunk *k, Size index, Size worker, int pairs);     \
-  static void name(const void *job, Size index, Size worker) {                    \
-    const Chunk chunk = *(const Chunk *)job;                                      \
-    if (chunk.pairs == 2) name##_for(&chunk, index, worker, 2);                   \
-    else name##_for(&chunk, index, worker, 3);                                    \
-  }                                                                               \
+#define TASK(name)                                                            \
+  INLINE void name##_for(const Chunk *k, Size index, Size worker, int pairs); \
+  static void name(const void *job, Size index, Size worker) {                \
+    const Chunk chunk = *(const Chunk *)job;                                  \
+    if (chunk.pairs == 2) name##_for(&chunk, index, worker, 2);               \
+    else name##_for(&chunk, index, worker, 3);                                \
+  }                                                                           \
   INLINE void name##_for(const Chunk *k, Size index, Size worker, const int pairs)
 
 #define POINTS (2 * pairs + 2)
 #define TAPS (2 * pairs - 1)
-#define EACH_TILE(tile, at)                                                                       \
-  Position at = position_at(&k->grid, k->first + index * TILE_RUN);                               \
+#define EACH_TILE(tile, at)                                         \
+  Position at = position_at(&k->grid, k->first + index * TILE_RUN); \
   for (Size tile = index * TILE_RUN; tile < least((index + 1) * TILE_RUN, k->count); tile++, advance(&k->grid, &at))
 
 TASK(transform_sources) {
@@ -128,7 +131,8 @@ TASK(transform_sources) {
         Size first = source_pixel(&s, at.image, top + y, left) * source.pitch + channel;
         Size width = is_inside(&s.y, top + y) ? s.x.size : 0;
         UNROLLED(int x = 0; x < POINTS; x++) {
-          line[x] = (uint64_t)(left + x) < (uint64_t)width ? load(source.data + (first + x * source.pitch), lanes) : splat(0);
+          line[x] =
+              (uint64_t)(left + x) < (uint64_t)width ? load(source.data + (first + x * source.pitch), lanes) : splat(0);
         }
         interpolate(&k->points, pairs, line, &half[0][y], MOST_POINTS);
       }
@@ -148,7 +152,8 @@ TASK(multiply_points) {
   float *kernel = k->memory + worker * k->memory_size, factors[MOST_TAPS];
   for (int tap = 0; tap < TAPS; tap++) {
     bool is_end = y == 0 || y == POINTS - 1;
-    float power = is_end ? tap == (y ? TAPS - 1 : 0) : k->points.powers[(y - 1) / 2][tap] * (y % 2 || tap % 2 == 0 ? 1 : -1);
+    float power =
+        is_end ? tap == (y ? TAPS - 1 : 0) : k->points.powers[(y - 1) / 2][tap] * (y % 2 || tap % 2 == 0 ? 1 : -1);
     factors[tap] = power * k->points.scales[y];
   }
   for (Size first = 0; first < inputs; first += PANEL) {
@@ -156,9 +161,10 @@ TASK(multiply_points) {
     const float *weights = k->weights + column * TAPS * TAPS * inputs + first * width;
     for (Size at = 0; at < depth * width; at += LANES) {
       Vector line[MOST_TAPS] = {0}, points[MOST_POINTS];
-      UNROLLED(int i = 0; i < TAPS; i++) UNROLLED(int j = 0; j < TAPS; j++) {
-        line[j] += factors[i] * load(weights + (i * TAPS + j) * tap_pitch + at, LANES);
-      }
+      UNROLLED(int i = 0; i < TAPS; i++)
+        UNROLLED(int j = 0; j < TAPS; j++) {
+          line[j] += factors[i] * load(weights + (i * TAPS + j) * tap_pitch + at, LANES);
+        }
       evaluate(&k->points, pairs, line, TAPS, points, 1);
       UNROLLED(int x = 0; x < POINTS; x++) store(kernel + x * pitch + at, LANES, points[x] * k->points.scales[x]);
     }
@@ -166,50 +172,55 @@ TASK(multiply_points) {
       float *sums = place_of(&k->results, 0, column) + point * k->results.pitch;
       const float *sources = place_of(&k->sources, 0, first) + point * k->sources.pitch;
       Size source_width = panel_width(inputs, first);
-      multiply(&(Product){k->count, width, depth, sources, source_width, 1, kernel + x * pitch, sums, width, .start = first ? sums : NULL});
+      multiply(&(Product){k->count, width, depth, sources, source_width, 1, kernel + x * pitch, sums, width,
+                          .start = first ? sums : NULL});
     }
   }
 }
 
 TASK(write_results) {
   const Convolution c = *k->convolution;
-  EACH_TILE(tile, at) EACH_VECTOR(channel, lanes, c.result.channels) {
-    Vector half[TILE][MOST_POINTS], line[MOST_POINTS], pixels[TILE];
-    const float *from = place_of(&k->results, tile, channel);
-    for (int x = 0; x < POINTS; x++) {
-      UNROLLED(int y = 0; y < POINTS; y++) line[y] = load(from + (y * POINTS + x) * k->results.pitch, LANES);
-      collect(&k->points, pairs, line, TILE, &half[0][x], MOST_POINTS);
-    }
-    const Vector bias = c.bias ? load(c.bias + channel, lanes) : splat(0);
-    for (int y = 0; y < least(TILE, c.sweep.y.count - at.y * TILE); y++) {
-      Size to = result_pixel(&c.sweep, (Position){at.image, at.y * TILE + y, at.x * TILE}) * c.result.pitch + channel;
-      collect(&k->points, pairs, half[y], TILE, pixels, 1);
-      UNROLLED(int x = 0; x < TILE; x++) {
-        if (at.x * TILE + x >= c.sweep.x.count) break;
-        if (c.addend) pixels[x] += load(c.addend + to + x * c.result.pitch, lanes);
-        store(c.result.data + to + x * c.result.pitch, lanes, pixels[x] + bias);
+  EACH_TILE(tile, at)
+    EACH_VECTOR(channel, lanes, c.result.channels) {
+      Vector half[TILE][MOST_POINTS], line[MOST_POINTS], pixels[TILE];
+      const float *from = place_of(&k->results, tile, channel);
+      for (int x = 0; x < POINTS; x++) {
+        UNROLLED(int y = 0; y < POINTS; y++) line[y] = load(from + (y * POINTS + x) * k->results.pitch, LANES);
+        collect(&k->points, pairs, line, TILE, &half[0][x], MOST_POINTS);
+      }
+      const Vector bias = c.bias ? load(c.bias + channel, lanes) : splat(0);
+      for (int y = 0; y < least(TILE, c.sweep.y.count - at.y * TILE); y++) {
+        Size to = result_pixel(&c.sweep, (Position){at.image, at.y * TILE + y, at.x * TILE}) * c.result.pitch + channel;
+        collect(&k->points, pairs, half[y], TILE, pixels, 1);
+        UNROLLED(int x = 0; x < TILE; x++) {
+          if (at.x * TILE + x >= c.sweep.x.count) break;
+          if (c.addend) pixels[x] += load(c.addend + to + x * c.result.pitch, lanes);
+          store(c.result.data + to + x * c.result.pitch, lanes, pixels[x] + bias);
+        }
       }
     }
-  }
 }
 
 /* The transpose of `write_results`. */
 TASK(transform_results) {
   const Convolution c = *k->convolution;
-  EACH_TILE(tile, at) EACH_VECTOR(channel, lanes, c.result.channels) {
-    Vector half[MOST_POINTS][TILE], line[TILE], points[MOST_POINTS];
-    for (int y = 0; y < TILE; y++) {
-      Size from = result_pixel(&c.sweep, (Position){at.image, at.y * TILE + y, at.x * TILE}) * c.result.pitch + channel;
-      Size width = at.y * TILE + y < c.sweep.y.count ? c.sweep.x.count - at.x * TILE : 0;
-      UNROLLED(int x = 0; x < TILE; x++) line[x] = x < width ? load(c.result.data + (from + x * c.result.pitch), lanes) : splat(0);
-      evaluate(&k->points, pairs, line, TILE, &half[0][y], TILE);
+  EACH_TILE(tile, at)
+    EACH_VECTOR(channel, lanes, c.result.channels) {
+      Vector half[MOST_POINTS][TILE], line[TILE], points[MOST_POINTS];
+      for (int y = 0; y < TILE; y++) {
+        Size from =
+            result_pixel(&c.sweep, (Position){at.image, at.y * TILE + y, at.x * TILE}) * c.result.pitch + channel;
+        Size width = at.y * TILE + y < c.sweep.y.count ? c.sweep.x.count - at.x * TILE : 0;
+        UNROLLED(int x = 0; x < TILE; x++)
+          line[x] = x < width ? load(c.result.data + (from + x * c.result.pitch), lanes) : splat(0);
+        evaluate(&k->points, pairs, line, TILE, &half[0][y], TILE);
+      }
+      float *to = place_of(&k->results, tile, channel);
+      for (int x = 0; x < POINTS; x++) {
+        evaluate(&k->points, pairs, half[x], TILE, points, 1);
+        UNROLLED(int y = 0; y < POINTS; y++) store(to + (y * POINTS + x) * k->results.pitch, LANES, points[y]);
+      }
     }
-    float *to = place_of(&k->results, tile, channel);
-    for (int x = 0; x < POINTS; x++) {
-      evaluate(&k->points, pairs, half[x], TILE, points, 1);
-      UNROLLED(int y = 0; y < POINTS; y++) store(to + (y * POINTS + x) * k->results.pitch, LANES, points[y]);
-    }
-  }
 }
 
 /* The gradient of one run of inputs, for one panel of outputs. */
@@ -224,22 +235,24 @@ TASK(collect_weights) {
     Size source_width = panel_width(inputs, first / PANEL * PANEL);
     multiply(&(Product){rows, width, k->count, sources, 1, source_width, results, sums + point * pitch, width});
   }
-  for (Size row = 0; row < rows; row++) EACH_VECTOR(at, lanes, least(PANEL, outputs - column)) {
-    Vector half[MOST_TAPS][MOST_POINTS], line[MOST_POINTS], taps[MOST_TAPS];
-    for (int x = 0; x < POINTS; x++) {
-      UNROLLED(int y = 0; y < POINTS; y++) {
-        line[y] = load(sums + (y * POINTS + x) * pitch + row * width + at, LANES) * (k->points.scales[y] * k->points.scales[x]);
+  for (Size row = 0; row < rows; row++)
+    EACH_VECTOR(at, lanes, least(PANEL, outputs - column)) {
+      Vector half[MOST_TAPS][MOST_POINTS], line[MOST_POINTS], taps[MOST_TAPS];
+      for (int x = 0; x < POINTS; x++) {
+        UNROLLED(int y = 0; y < POINTS; y++) {
+          line[y] = load(sums + (y * POINTS + x) * pitch + row * width + at, LANES) *
+                    (k->points.scales[y] * k->points.scales[x]);
+        }
+        collect(&k->points, pairs, line, TAPS, &half[0][x], MOST_POINTS);
       }
-      collect(&k->points, pairs, line, TAPS, &half[0][x], MOST_POINTS);
-    }
-    for (int y = 0; y < TAPS; y++) {
-      collect(&k->points, pairs, half[y], TAPS, taps, 1);
-      UNROLLED(int x = 0; x < TAPS; x++) {
-        float *to = k->weights + ((y * TAPS + x) * inputs + first + row) * outputs + column + at;
-        store(to, lanes, k->adds ? load(to, lanes) + taps[x] : taps[x]);
+      for (int y = 0; y < TAPS; y++) {
+        collect(&k->points, pairs, half[y], TAPS, taps, 1);
+        UNROLLED(int x = 0; x < TAPS; x++) {
+          float *to = k->weights + ((y * TAPS + x) * inputs + first + row) * outputs + column + at;
+          store(to, lanes, k->adds ? load(to, lanes) + taps[x] : taps[x]);
+        }
       }
     }
-  }
 }
 
 /* With few weights, each thread takes shards of the tiles by itself. With many, all threads share each chunk. */
@@ -288,7 +301,8 @@ static Plan plan_for(Call *call, const Convolution *c, bool is_forward) {
   const bool is_shared = inputs * outputs > 128 * 128 || tiles < chunk * team.threads;
   if (is_shared) chunk = most(chunk, MOST_SHARED_TILES);
   const Size shards = is_shared || team.threads == 1 ? 1 : least(4, tiles / chunk / team.threads) * team.threads;
-  Plan plan = {.process = is_forward ? forward : backward, .outer = is_shared ? alone : team, .inner = is_shared ? team : alone};
+  Plan plan = {
+      .process = is_forward ? forward : backward, .outer = is_shared ? alone : team, .inner = is_shared ? team : alone};
   plan.shard = pieces(tiles, shards);
   chunk = rounded_up(pieces(plan.shard, pieces(plan.shard, chunk)), TILE_ROWS);
   k.sources = transformed(inputs, chunk), k.results = transformed(outputs, chunk);
@@ -311,7 +325,8 @@ static void pack_tap(const void *job, Size index, Size worker) {
 
 void winograd(Call *call, const Convolution *c) {
   Plan plan = plan_for(call, c, true);
-  const Size taps = c->sweep.y.taps * c->sweep.x.taps, size = taps * c->source.channels * rounded_up(c->result.channels, LANES);
+  const Size taps = c->sweep.y.taps * c->sweep.x.taps,
+             size = taps * c->source.channels * rounded_up(c->result.channels, LANES);
   plan.chunk.weights = scratch(call, size);
   parallel(team_for(call, size / LANES), taps * pieces(c->result.channels, PANEL), pack_tap, &plan.chunk);
   parallel(plan.outer, pieces(positions(&plan.chunk.grid), plan.shard), process_shard, &plan);
