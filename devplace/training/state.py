@@ -11,6 +11,7 @@ import numpy as np
 
 from devplace.distributed import Communicator, ReplicaStrategy, Strategy, UpdateRule
 from devplace.errors import DeviceError
+from devplace.runtime.ort.pool import trim_host_pool
 from devplace.tensors import Array
 from devplace.training.checkpoints import Apart, Checkpoint, require_finite
 from devplace.training.job import Job
@@ -21,6 +22,9 @@ from devplace.training.scaling import LossScale
 if TYPE_CHECKING:
     from devplace.training.device.mirror import Mirror
     from devplace.training.optim.following import NetUpdater
+
+# The copies for a checkpoint of this size take the place of the passes' working memory, and do not add to it.
+_MAKES_ROOM_FROM_BYTES = 32 << 20
 
 
 class TrainState:
@@ -123,6 +127,8 @@ class TrainState:
     def checkpoint(self) -> Checkpoint | None:
         # Collective. On rank 0, copies of everything but what lies `apart`.
         self._download()
+        if self.strategy.parameters.nbytes >= _MAKES_ROOM_FROM_BYTES:
+            trim_host_pool()
         arrays = self.strategy.state() | {"statistics": self._mean_statistics()}
         if self.statistics.size and (rows := self._communicator.gather(self.statistics)) is not None:
             arrays["replicas/statistics"] = rows

@@ -4,9 +4,10 @@
 #include "sweeps.h"
 
 enum { DEPTH = 384, ROW_BLOCK = 48, MOST_ROWS = 1536, MOST_COLUMNS = 192, TASKS_FOR_A_THREAD = 4 };
-enum { WEIGHT_BLOCK = 192, MOST_WEIGHT_COLUMNS = 512, SHORTEST_SHARD = 768 };
+enum { WEIGHT_ROWS = 192, WEIGHT_DEPTH = 256, WEIGHT_COLUMNS = 1024, SHORTEST_SHARD = 768 };
 /* Rows that are a multiple of this apart crowd into a few sets of the cache, so they are copied first. */
 enum { CROWDING_PITCH = 512 };
+enum { STRIPS_THAT_REPAY_PACKING = 8 };
 
 static Size patch_size(const Convolution *c) { return c->sweep.y.taps * c->sweep.x.taps * c->source.channels; }
 
@@ -130,16 +131,17 @@ static void weights_block(const void *job, Size index, Size worker) {
   const Size right = least(left + b->columns, outputs), end = least((shard + 1) * b->shard, positions(&c->sweep));
   float *panel = b->memory + worker * b->memory_size, *patches = panel + b->depth * STRIP;
   float *sums = b->parts ? b->parts + shard * patch_size(c) * outputs : c->weights.data;
-  Product p = {
-      .rows = least(b->rows, patch_size(c) - top), .a = patches, .a_row = 1, .a_step = b->left_pitch, .b = panel};
+  Product p = {.rows = least(b->rows, patch_size(c) - top), .a_row = 1};
   Upcoming next[2];
   p.upcoming = next, p.upcoming_count = 2;
-  const bool reads_source = is_pointwise(&c->sweep) && c->source.pitch % CROWDING_PITCH;
+  const bool packs = right - left > STRIPS_THAT_REPAY_PACKING * STRIP;
+  const bool reads_source = is_pointwise(&c->sweep) && (packs || c->source.pitch % CROWDING_PITCH);
   p.c_row = b->parts ? outputs : c->weights.input;
   for (Size first = shard * b->shard; first < end; first += b->depth) {
     p.depth = least(b->depth, end - first);
     if (reads_source) p.a = c->source.data + first * c->source.pitch + top, p.a_step = c->source.pitch;
-    else gather_patches(c, patches, b->left_pitch, first, p.depth, top, p.rows);
+    else gather_patches(c, patches, p.a_step = b->left_pitch, first, p.depth, top, p.rows), p.a = patches;
+    if (packs) pack_tiles(&p, patches + b->depth * b->left_pitch);
     const Size later = least(b->depth, end - first - p.depth), tiles = tiles_of(p.rows, right - left);
     next[1] = (Upcoming){0};
     if (is_pointwise(&c->sweep) && later) {
@@ -164,7 +166,7 @@ static void weights_block(const void *job, Size index, Size worker) {
 void direct_weights(Call *call, const Convolution *c) {
   const Team team = team_for(call, work_of(c));
   const Size rows = patch_size(c), columns = c->result.channels, depth = positions(&c->sweep);
-  Blocks b = {c, piece_size(rows, WEIGHT_BLOCK, TILE_ROWS), piece_size(columns, MOST_WEIGHT_COLUMNS, PANEL)};
+  Blocks b = {c, piece_size(rows, WEIGHT_ROWS, TILE_ROWS), piece_size(columns, WEIGHT_COLUMNS, PANEL)};
   /* Each shard of the depth writes all the weights, which only a long one repays. */
   const Size tasks = TASKS_FOR_A_THREAD * team.threads, most_shards = pieces(depth, SHORTEST_SHARD);
   b.row_blocks = pieces(rows, b.rows);
@@ -172,13 +174,13 @@ void direct_weights(Call *call, const Convolution *c) {
     b.columns = piece_size(columns, pieces(b.columns, 2), PANEL);
   }
   b.column_blocks = pieces(columns, b.columns);
-  b.depth = piece_size(depth, WEIGHT_BLOCK, 1), b.left_pitch = odd_pitch(b.rows);
+  b.depth = piece_size(depth, WEIGHT_DEPTH, 1), b.left_pitch = odd_pitch(b.rows);
   const Size blocks = b.row_blocks * b.column_blocks;
   const bool may_shard = team.threads > 1 && c->weights.input == columns;
   b.shard = rounded_up(pieces(depth, may_shard ? least(pieces(tasks, blocks), most_shards) : 1), b.depth);
   const Size shards = pieces(depth, b.shard);
   b.parts = shards > 1 ? scratch(call, shards * rows * columns) : NULL;
-  b.memory_size = b.depth * (STRIP + b.left_pitch);
+  b.memory_size = b.depth * (STRIP + b.left_pitch) + tiles_size(b.rows, b.depth);
   b.memory = scratch(call, team.threads * b.memory_size);
   parallel(team, blocks * shards, weights_block, &b);
   if (b.parts) add_partial_sums(call, c->weights.data, b.parts, shards, rows * columns, rows * columns);

@@ -20,7 +20,7 @@ INLINE void tile(const Product *p, Size row, Size rows, Size column, const int h
   Vector sums[TILE_ROWS][TILE_VECTORS];
   UNROLLED(int i = 0; i < height; i++) {
     Size own = row + least(i, rows - 1); /* Spare rows repeat the last, and are not stored. */
-    a[i] = p->a + own * p->a_row;
+    a[i] = p->a + (p->a_tile ? own / TILE_ROWS * p->a_tile + own % TILE_ROWS : own * p->a_row);
     places[i] = column + (p->places ? p->places[own] : own * p->c_row);
     UNROLLED(int j = 0; j < vectors; j++) {
       sums[i][j] = splat(0);
@@ -67,6 +67,17 @@ void multiply(const Product *p) {
     else if (vectors == 2) strip(p, column, 2);
     else strip(p, column, TILE_VECTORS - 1);
   }
+}
+
+void pack_tiles(Product *p, float *tiles) {
+  const Size pitch = tiles_size(1, p->depth), whole = p->rows / TILE_ROWS, rest = p->rows % TILE_ROWS;
+  for (Size k = 0; k < p->depth; k++) {
+    const float *from = p->a + k * p->a_step;
+    float *to = tiles + k * TILE_ROWS;
+    for (Size i = 0; i < whole; i++, from += TILE_ROWS, to += pitch) memcpy(to, from, TILE_ROWS * sizeof *to);
+    for (Size i = 0; i < rest; i++) to[i] = from[i];
+  }
+  p->a = tiles, p->a_step = TILE_ROWS, p->a_tile = pitch;
 }
 
 typedef float Four __attribute__((vector_size(16), aligned(4), may_alias));

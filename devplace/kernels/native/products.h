@@ -38,12 +38,17 @@ typedef struct {
   const Size *places; /* Where each row of `c` starts, if they are not `c_row` apart. */
   const float *start; /* Laid out as `c`, which it may be. NULL stands for zeros, as it does for `bias`. */
   const float *bias;
+  Size a_tile; /* From one tile of rows of `a` to the next, if `pack_tiles` wrote it. */
   Size b_row; /* From one row of `b` to the next, if it is part of a wider matrix. */
   Upcoming *upcoming;
   int upcoming_count;
 } Product;
 
 void multiply(const Product *product);
+
+/* Copies an `a` whose rows lie side by side to `tiles`, in the order in which it is read, and points to that. */
+void pack_tiles(Product *product, float *tiles);
+INLINE Size tiles_size(Size rows, Size depth) { return pieces(rows, TILE_ROWS) * odd_pitch(depth * TILE_ROWS); }
 
 /* Writes the panel that holds these rows and columns of a matrix, in which one of the two steps is 1. */
 void pack_panel(float *panel, const float *from, Size rows, Size row_step, Size columns, Size column_step);

@@ -58,7 +58,7 @@ class Binding:
         """Run with these further inputs, of any shape and layout, and give the outputs that have no buffer.
 
         They are new arrays, or new DeviceTensors where they were bound to an accelerator. Without `waits`, a GPU may
-        still be at work. With `trims`, its arena then gives back the memory that is not in use.
+        still be at work. With `trims`, the arena then gives back the memory that is not in use.
         """
         try:
             with self._guard:
@@ -69,7 +69,7 @@ class Binding:
                 # Or ONNX Runtime would write over what the last run returned.
                 for name, device in self._allocated.items():
                     self._ort.bind_output(name, *memory_of(device))
-                options = None if waits and not trims else _run_options(waits, self._device.index if trims else None)
+                options = None if waits and not trims else _run_options(waits, self._device if trims else None)
                 self._session.run_with_iobinding(self._ort, options)
                 return self._collect() if self._allocated or self._echoed else {}
         except DataError:
@@ -157,11 +157,12 @@ class Binding:
 
 
 @functools.cache
-def _run_options(waits: bool, trimmed_gpu: int | None) -> Any:
+def _run_options(waits: bool, trimmed: Device | None) -> Any:
     options = ort.RunOptions()
     options.add_run_config_entry("disable_synchronize_execution_providers", str(int(not waits)))
-    if trimmed_gpu is not None:
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", f"gpu:{trimmed_gpu}")
+    if trimmed is not None:
+        arena = "cpu:0" if trimmed == CPU else f"gpu:{trimmed.index}"
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", arena)
     return options
 
 

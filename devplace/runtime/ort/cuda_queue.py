@@ -16,10 +16,10 @@ from devplace import tracing
 from devplace.devices import Device
 from devplace.devices.cuda import CudaGpu
 from devplace.errors import DeviceError
-from devplace.graph import Builder
 from devplace.runtime.ort import providers
 from devplace.runtime.ort.binding import Binding
 from devplace.runtime.ort.cuda_graphs import capture
+from devplace.runtime.ort.pool import trim_pool
 from devplace.runtime.ort.program import Program
 from devplace.runtime.ort.tensors import DeviceTensor, Tensor
 from devplace.runtime.ort.work_queue import WorkQueue
@@ -126,10 +126,7 @@ class CudaQueue(WorkQueue):
         self.wait()
         self._idle.clear()
         self.era += 1
-        g = Builder("trim")  # The arena can be reached only through a run.
-        g.output("y", -g.input("x", np.float32, [1]))
-        with tracing.paused():
-            self.load(g.finish(), threads=1).bind({"x": self.zeros([1])}, {"y": self.device}).run(trims=True)
+        trim_pool(self.device, lambda model: self.load(model, threads=1), self.zeros([1]))
 
     def _borrow(self, nbytes: int, *, is_pinned: bool) -> _Memory:
         size = 1 << (max(nbytes, _SMALLEST_BUFFER) - 1).bit_length()
