@@ -190,3 +190,12 @@ def test_an_empty_batch_gives_gradients_of_zero():
     net.op("MaxPool", net.op("Relu", net.batch_norm(y, 8)), kernel_shape=[2, 2])
     results, _ = net.results(free_batch=True, uses_batch_statistics=lambda node: False)
     assert all((results[f"d{name}"] == 0).all() for name in net.parameters)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_images_too_large_for_a_cache_and_layers_too_wide_for_a_block(threads):
+    net = images(4, 16, 96, 96)
+    x = net.op("Gelu", net.batch_norm(net.conv("x", 16, 64, (1, 1)), 64))
+    x = net.conv(net.conv(x, 64, 64, group=64, **SAME), 64, 64, group=64, strides=[2, 2], **SAME)
+    net.conv(net.conv(x, 64, 200, strides=[3, 3]), 200, 1100, (1, 1))
+    assert_same_results(net, threads=threads)

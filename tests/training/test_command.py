@@ -1,6 +1,7 @@
 """`devplace train` in one process."""
 
 import json
+import math
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ from PIL import Image
 
 from devplace import Model, Net, NetBuilder, Op
 from devplace.training.callbacks.curves import draw_curves
+from devplace.training.device.programs import DevicePrograms
 from tests.support.command_line import devplace_command
 from tests.support.formats import DATA_FIXTURES
 from tests.support.training_runs import (
@@ -85,7 +87,8 @@ def test_a_dry_run_prints_the_plan_and_writes_nothing(tmp_path):
         ("cuda:2", 21),
     ]
     assert plan["frozen"] == ["fc3_w", "fc3_b"]
-    assert sum(plan["buckets"]) == 4 * sum(np.prod(shape) for shape in plan["parameters"].values())
+    sizes = [math.prod(shape) for shape in plan["parameters"].values()]
+    assert sum(plan["buckets"]) == 4 * sum(size + -size % DevicePrograms.alignment for size in sizes)
     assert [node["type"] for node in plan["on_cpu"]] == ["MaxPool"]
     assert "Buckets:" in devplace_command("train", *UNTRAINED_DIGITS, *options).out
     assert not list(tmp_path.iterdir())

@@ -134,7 +134,7 @@ def test_a_bad_validation_sample_does_not_lose_the_steps_before_it(tmp_path):
 
 
 def test_a_batch_that_the_graph_cannot_take_does_not_lose_the_steps_before_it(tmp_path):
-    model = parse("(int64[N] id) => (float[N, 3] y) { y = Gather(table, id) }", table=normal(5, 3))
+    model = parse("(int64[N] id) => (float[N, 3] y) { i = Abs(id)  y = Gather(table, i) }", table=normal(5, 3))
     with pytest.raises(RunError, match="out of data bounds"):
         Trainer(model, {"id": np.arange(9), "label": np.zeros(9, int)}, batch_size=2, shuffle=False).fit(tmp_path)
     assert Checkpoint.read(tmp_path / "checkpoint.npz").step == 2

@@ -11,6 +11,7 @@ typedef struct {
   const float *x, *dy;
   float *result;
   Size size;
+  bool streams;
 } Elements;
 
 /* Each step is taken for several vectors before the next, since one long chain would leave the processor waiting. */
@@ -66,7 +67,8 @@ INLINE void gate_vectors(const Elements *e, Size first, Size count, const int mo
   EACH_CHAIN(i) {
     Size at = first + i * LANES, lanes = least(LANES, count - i * LANES);
     if (lanes > 0)
-      store(e->result + at, lanes, is_gradient ? load(e->dy + at, lanes) * (g[i] + x[i] * slope[i]) : x[i] * g[i]);
+      store_or_stream(e->streams, e->result + at, lanes,
+                      is_gradient ? load(e->dy + at, lanes) * (g[i] + x[i] * slope[i]) : x[i] * g[i]);
   }
 }
 
@@ -89,7 +91,8 @@ static void clip_block(const void *job, Size index, Size worker) {
   const Size first = index * BLOCK;
   EACH_VECTOR(at, lanes, least(BLOCK, e.size - first)) {
     Vector y = load(e.x + first + at, lanes);
-    store(e.result + first + at, lanes, kept(~((y <= low) | (y >= high)), load(e.dy + first + at, lanes)));
+    store_or_stream(e.streams, e.result + first + at, lanes,
+                    kept(~((y <= low) | (y >= high)), load(e.dy + first + at, lanes)));
   }
 }
 
@@ -97,6 +100,7 @@ static void each_element(Call *call, const Settings *s, Task *task, bool is_grad
   REQUIRE(s->mode >= GELU && s->mode <= SILU, "its mode is unknown");
   const Tensor x = input(call, is_gradient);
   Elements e = {s, x.data, is_gradient ? sized_input(call, 0, x.size) : NULL, output(call, 0, x.rank, x.shape), x.size};
+  e.streams = is_streamed(e.result, x.size, x.size);
   if (e.result) parallel(team_for(call, x.size / LANES), pieces(x.size, BLOCK), task, &e);
 }
 

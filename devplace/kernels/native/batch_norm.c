@@ -71,7 +71,7 @@ static void normalise(const void *job, Size index, Size worker) {
     for (Size at = first + column; at < end; at += n.shards.columns) {
       Vector y = (load_ahead(n.x + at, lanes, n.shards) - mean) * slope + bias;
       if (n.residual) y += load_ahead(n.residual + at, lanes, n.shards);
-      store_ahead(n.result + at, lanes, n.shards, clipped(y, n.low, n.high));
+      store_ahead(n.result, at, lanes, n.shards, clipped(y, n.low, n.high));
     }
   }
 }
@@ -123,7 +123,7 @@ static void input_gradient(const void *job, Size index, Size worker) {
     for (Size at = first + column; at < end; at += n.shards.columns) {
       Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean,
              dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
-      store_ahead(n.result + at, lanes, n.shards, (dy - shift - centred * tilt) * slope);
+      store_ahead(n.result, at, lanes, n.shards, (dy - shift - centred * tilt) * slope);
     }
   }
 }

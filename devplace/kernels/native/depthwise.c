@@ -53,9 +53,10 @@ INLINE void process_run(const Convolution *c, const float *const *reads, Positio
   const Size columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1, count = c->sweep.x.count - at.x;
   const Size first = result_pixel(&c->sweep, at) * c->result.pitch + channel;
   const Size step = c->sweep.x.place_step * c->result.pitch, weight_step = c->sweep.x.tap_step * c->weights.x;
+  const bool streams = !sums && streams_result(c);
   Vector results[RUN];
   UNROLLED(int i = 0; i < RUN; i++) {
-    prefetch(c->result.data, first + (i + RUN) * step);
+    if (!streams) prefetch(c->result.data, first + (i + RUN) * step);
     if (sums) results[i] = i < count ? load(c->result.data + first + i * step, lanes) : splat(0);
     else results[i] = c->bias ? load(c->bias + channel, lanes) : splat(0);
   }
@@ -90,7 +91,7 @@ INLINE void process_run(const Convolution *c, const float *const *reads, Positio
   UNROLLED(int i = 0; i < RUN; i++) {
     if (sums || i >= count) break;
     if (c->addend) results[i] += load(c->addend + first + i * step, lanes);
-    store(c->result.data + first + i * step, lanes, results[i]);
+    store_or_stream(streams, c->result.data + first + i * step, lanes, results[i]);
   }
 }
 

@@ -84,6 +84,7 @@ static void result_block(const void *job, Size index, Size worker) {
     Product p = {.depth = least(b->depth, patch_size(c) - first), .a_step = 1, .places = places};
     Upcoming next;
     p.upcoming = &next, p.upcoming_count = 1;
+    p.streams = p.depth == patch_size(c) && streams_result(c);
     for (Size column = left; column < right; column += STRIP) {
       pack_weights(c, panels + (column - left) * b->depth, first, p.depth, column, least(STRIP, right - column));
     }

@@ -152,15 +152,13 @@ typedef struct {
 static void work(void *shared, size_t worker) {
   Queue *queue = shared;
   for (Size index; (index = atomic_fetch_add(&queue->next, 1)) < queue->tasks;) queue->task(queue->job, index, worker);
+  finish_streams();
 }
 
 void parallel(Team team, Size tasks, Task *task, const void *job) {
   Size workers = least(team.threads, tasks);
-  if (workers <= 1) {
-    for (Size index = 0; index < tasks; index++) task(job, index, 0);
-    return;
-  }
   Queue queue = {task, job, tasks, 0};
+  if (workers <= 1) return work(&queue, 0);
   check(team.call, API(PARALLEL_FOR, Handle, void (*)(void *, size_t), size_t, size_t, void *)(team.call->context, work,
                                                                                                workers, 0, &queue));
 }

@@ -24,7 +24,7 @@ INLINE void tile(const Product *p, Size row, Size rows, Size column, const int h
     places[i] = column + (p->places ? p->places[own] : own * p->c_row);
     UNROLLED(int j = 0; j < vectors; j++) {
       sums[i][j] = splat(0);
-      __builtin_prefetch(p->c + places[i] + j * LANES, 1);
+      if (!p->streams) __builtin_prefetch(p->c + places[i] + j * LANES, 1);
       if (p->start && p->start != p->c) __builtin_prefetch(p->start + places[i] + j * LANES);
     }
   }
@@ -38,13 +38,14 @@ INLINE void tile(const Product *p, Size row, Size rows, Size column, const int h
   }
   const float *bias = p->bias, *start = p->start;
   float *c = p->c;
+  const bool streams = p->streams;
   UNROLLED(int i = 0; i < height; i++) {
     if (i >= rows) break;
     UNROLLED(int j = 0; j < vectors; j++) {
       Size lanes = j == vectors - 1 ? last_lanes : LANES, at = places[i] + j * LANES;
       if (bias) sums[i][j] += load(bias + column + j * LANES, lanes);
       if (start) sums[i][j] += load(start + at, lanes);
-      store(c + at, lanes, sums[i][j]);
+      store_or_stream(streams, c + at, lanes, sums[i][j]);
     }
   }
 }

@@ -39,9 +39,10 @@ typedef struct {
   const float *start; /* Laid out as `c`, which it may be. NULL stands for zeros, as it does for `bias`. */
   const float *bias;
   Size a_tile; /* From one tile of rows of `a` to the next, if `pack_tiles` wrote it. */
-  Size b_row; /* From one row of `b` to the next, if it is part of a wider matrix. */
+  Size b_row;  /* From one row of `b` to the next, if it is part of a wider matrix. */
   Upcoming *upcoming;
   int upcoming_count;
+  bool streams;
 } Product;
 
 void multiply(const Product *product);

@@ -114,7 +114,7 @@ static void scale_back(const void *job, Size index, Size worker) {
       for (Size at = first + column; at < end; at += r.shards.columns) {
         Vector dy = load_ahead(r.dy + at, lanes, r.shards);
         products += dy * load_ahead(r.x + at, lanes, r.shards);
-        if (r.result) store_ahead(r.result + at, lanes, r.shards, dy * scale);
+        if (r.result) store_ahead(r.result, at, lanes, r.shards, dy * scale);
       }
       add_to(dscale + column, lanes, products);
     }

@@ -28,9 +28,10 @@ INLINE Vector load_ahead(const float *from, Size lanes, Shards shards) {
   return load(from, lanes);
 }
 
-INLINE void store_ahead(float *to, Size lanes, Shards shards, Vector values) {
-  prefetch(to, most(ROW_RUN * shards.columns, 1024));
-  store(to, lanes, values);
+INLINE void store_ahead(float *result, Size at, Size lanes, Shards shards, Vector values) {
+  const bool streams = is_streamed(result, shards.rows * shards.columns, shards.columns);
+  if (!streams) prefetch(result + at, most(ROW_RUN * shards.columns, 1024));
+  store_or_stream(streams, result + at, lanes, values);
 }
 
 INLINE Team team_of(Call *call, Shards shards) { return team_for(call, shards.rows * shards.columns / LANES); }

@@ -51,6 +51,11 @@ Sweep backward_sweep(const Sweep *forward, Size phase_y, Size phase_x);
 
 INLINE Size positions(const Sweep *s) { return s->batch * s->y.count * s->x.count; }
 
+INLINE bool streams_result(const Convolution *c) {
+  const Size size = c->sweep.batch * c->sweep.y.places * c->sweep.x.places * c->result.pitch;
+  return is_streamed(c->result.data, size, c->result.channels | c->result.pitch);
+}
+
 INLINE Position position_at(const Sweep *s, Size index) {
   return (Position){index / s->x.count / s->y.count, index / s->x.count % s->y.count, index % s->x.count};
 }

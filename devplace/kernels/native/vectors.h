@@ -1,6 +1,7 @@
 /* Vectors as wide as the instruction set that this build is for. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -19,6 +20,8 @@ enum { LANES = 4, REGISTERS = 32 };
 #else
 enum { LANES = 4, REGISTERS = 16 };
 #endif
+
+enum { FEWEST_STREAMED = 2 << 20 };
 
 typedef float Vector __attribute__((vector_size(4 * LANES)));
 typedef float UnalignedVector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
@@ -79,6 +82,26 @@ INLINE void store(float *to, Size lanes, Vector values) {
   to[0] = values[0];
   if (lanes > 1) to[1] = values[1];
   if (lanes > 2) to[2] = values[2];
+#endif
+}
+
+/* A result that no cache would hold is written past the caches, which saves reading its old lines. It must come in
+   whole lines. Only the AVX2 build does so, since the gain was measured only there. */
+INLINE bool is_streamed(const float *result, Size size, Size row) {
+  return LANES == 8 && size >= FEWEST_STREAMED && row % 16 == 0 && (uintptr_t)result % 64 == 0;
+}
+
+INLINE void store_or_stream(bool streams, float *to, Size lanes, Vector values) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if (streams) return _mm256_stream_ps(to, values);
+#endif
+  store(to, lanes, values);
+}
+
+/* Other threads then see what this one has streamed. */
+INLINE void finish_streams(void) {
+#if defined(__AVX2__)
+  _mm_sfence();
 #endif
 }
 

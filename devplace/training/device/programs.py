@@ -22,7 +22,7 @@ from devplace.training.programs import Form, Programs, Shapes
 from devplace.tuning import BatchStatistics
 
 # ONNX Runtime keeps cuDNN's plans for so many shapes of a convolution, and then builds each anew in its turn.
-_SHAPES_OF_A_SESSION, _MOST_SESSIONS = 15, 4
+_SHAPES_OF_A_SESSION, _MOST_SESSIONS = 8, 5
 
 
 class DevicePrograms(Programs):
