@@ -20,22 +20,23 @@ def library() -> Path | None:
     if wanted == "off":
         return None
     if not wanted:
-        return next(iter(_usable().values()), None)
-    if wanted not in _usable():
-        raise UsageError(f"{_VARIABLE} is {wanted!r}. Unset it, or choose one of: {', '.join([*_usable(), 'off'])}.")
-    return _usable()[wanted]
+        return next(iter(builds().values()), None)
+    if wanted not in builds():
+        raise UsageError(f"{_VARIABLE} is {wanted!r}. Unset it, or choose one of: {', '.join([*builds(), 'off'])}.")
+    return builds()[wanted]
 
 
 def describe() -> str:
     """The instruction set in use, or why there are no kernels."""
     if (path := library()) is not None:
         return f"the {path.name.partition('.')[0]} kernels"
-    reason = f"{_VARIABLE} is off" if _usable() else "devplace was installed without a C compiler"
+    reason = f"{_VARIABLE} is off" if builds() else "devplace was installed without a C compiler"
     return f"standard operators and no kernels, since {reason}"
 
 
 @functools.cache
-def _usable() -> dict[str, Path]:
+def builds() -> dict[str, Path]:
+    """Those that this processor runs, the widest first."""
     built = {path.name.partition(".")[0]: path for path in Path(__file__).with_name("native").glob("*.so")}
     lanes = ctypes.CDLL(str(built["portable"])).widest_vector() if "portable" in built else 0
     return {name: built[name] for name, needed in _LANES.items() if name in built and needed <= lanes}

@@ -27,7 +27,7 @@ DIGITS = ROOT / "sample_nets" / "digits"
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_build_agrees_with_the_standard_graph(family, monkeypatch):
-    for number, name in enumerate(kernels._usable()):
+    for number, name in enumerate(kernels.builds()):
         monkeypatch.setenv("DEVPLACE_KERNELS", name)
         for seed in range(8):
             kernel_cases.check(family, 100 * number + seed)
@@ -115,5 +115,5 @@ def test_a_dry_run_says_which_kernels_serve_or_why_none_do(monkeypatch, tmp_path
     with pytest.raises(UsageError, match=r"choose one of: .*portable, off"):
         kernels.library()
     monkeypatch.delenv("DEVPLACE_KERNELS")
-    monkeypatch.setattr(kernels, "_usable", dict)
+    monkeypatch.setattr(kernels, "builds", dict)
     assert "no kernels, since devplace was installed without a C compiler" in said()

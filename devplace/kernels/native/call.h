@@ -5,6 +5,8 @@
 
 #include "vectors.h"
 
+#define EXPORTED __attribute__((visibility("default")))
+
 enum { MOST_AXES = 8, MOST_THREADS = 256 };
 
 typedef struct {

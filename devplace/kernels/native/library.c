@@ -5,8 +5,6 @@
 
 #include "call.h"
 
-#define EXPORTED __attribute__((visibility("default")))
-
 /* OrtApi is a table of functions that only ever grows. These are places in its version 17. */
 enum {
   API_VERSION = 17,

@@ -23,13 +23,13 @@ static void add_rows(const void *job, Size index, Size worker) {
 
 void lookup_gradient(Call *call, const Settings *s) {
   const Tensor table = input(call, 1), indices = input(call, 2);
-  REQUIRE(table.rank == 2 && table.size, "its table is not a matrix, or is empty");
+  REQUIRE(table.rank == 2, "its table is not a matrix");
   Lookup l = {rows_of(call, &table), (const Size *)indices.data, indices.size};
   l.dy = sized_input(call, 0, l.count * l.table.columns);
   for (Size i = 0; i < l.count; i++) {
     REQUIRE(l.indices[i] >= -l.table.rows && l.indices[i] < l.table.rows, "an index is out of range");
   }
-  if (!(l.result = output(call, 0, 2, table.shape))) return;
+  if (!(l.result = output(call, 0, 2, table.shape)) || !table.size) return;
   const Team team = team_of(call, l.table);
   l.table.each = pieces(l.table.rows, team.threads);
   parallel(team, pieces(l.table.rows, l.table.each), add_rows, &l);

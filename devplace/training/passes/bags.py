@@ -6,8 +6,10 @@ ONNX Runtime scatters and gathers elements one at a time, which takes about ten 
 import numpy as np
 import onnx_ir as ir
 
+from devplace import kernels
 from devplace.graph import Builder, Value, metadata
 from devplace.graph.nodes import lineage
+from devplace.tuning.kernel_nodes import kernel, suits_kernels
 
 
 def sum_bags_by_rows(model: ir.Model) -> ir.Model:
@@ -46,8 +48,9 @@ def _bags_of(node: ir.Node) -> ir.Value | None:
 
 
 def _sums(rows: Value, bags: Value, like: Value) -> Value:
-    """Differences of a running total, which double precision keeps exact to a float."""
-    g = rows.g
+    if kernels.library() and suits_kernels(rows, like) and like.rank == 2 and isinstance(like.shape[1], int):
+        return kernel("LookupGradient", [rows, like, bags.cast(np.int64)], [like.shape])[0]
+    g = rows.g  # Differences of a running total, which double precision keeps exact to a float.
     ones, zeros = g.full(bags.dims, 1, np.int64), g.full([like.dim(0) + 1], 0, np.int64)
     ends = g.op("CumSum", g.op("ScatterElements", zeros, bags + 1, ones, reduction="add"), 0)
     padded = g.concat([g.full([1, *rows.dims[1:]], 0, np.float32), rows])
