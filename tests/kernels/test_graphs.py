@@ -199,3 +199,10 @@ def test_images_too_large_for_a_cache_and_layers_too_wide_for_a_block(threads):
     x = net.conv(net.conv(x, 64, 64, group=64, **SAME), 64, 64, group=64, strides=[2, 2], **SAME)
     net.conv(net.conv(x, 64, 200, strides=[3, 3]), 200, 1100, (1, 1))
     assert_same_results(net, threads=threads)
+
+
+@pytest.mark.parametrize("sizes", [(6, 8), (7, 8), (6, 9)])
+def test_pooling_that_halves_an_image_or_leaves_its_last_line(sizes):
+    net = images(2, 21, *sizes)
+    net.op("MaxPool", "x", kernel_shape=[2, 2], strides=[2, 2])
+    assert "PoolLargest" in assert_same_results(net)

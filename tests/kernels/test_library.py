@@ -51,6 +51,11 @@ def test_under_the_address_and_undefined_behaviour_sanitizers(tmp_path):
     ]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
+    script = "import sys, pytest; from devplace import kernels; kernels.builds = lambda: {'portable': sys.argv[1]}; "
+    script += "sys.exit(pytest.main(['-q', '-p', 'no:cacheprovider', 'tests/kernels/test_updates.py']))"
+    subprocess.run(
+        [sys.executable, "-c", script, tmp_path / "checked.so"], cwd=ROOT, env=os.environ | variables, check=True
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -23,6 +23,16 @@ static Size piece_size(Size count, Size limit, Size unit) {
   return rounded_up(pieces(most(count, 1), pieces(most(count, 1), limit)), unit);
 }
 
+/* Where there is room on both sides, whole vectors are copied. The runs after these overwrite the excess. */
+INLINE void copy_runs(float *to, Size pitch, const float *from, Size step, Size count, Size length, bool has_room) {
+  if (has_room && length <= LANES) {
+    for (Size i = 0; i < count; i++) store(to + i * pitch, LANES, load(from + i * step, LANES));
+    return;
+  }
+  if (has_room) length = rounded_up(length, LANES);
+  for (Size i = 0; i < count; i++) copy_floats(to + i * pitch, from + i * step, length);
+}
+
 /* Columns [first, first + columns) of the patches of so many positions. */
 static void gather_patches(const Convolution *c, float *to, Size pitch, Size row, Size rows, Size first, Size columns) {
   const Sweep s = c->sweep;
@@ -30,21 +40,27 @@ static void gather_patches(const Convolution *c, float *to, Size pitch, Size row
   const Position origin = position_at(&s, row);
   /* Where the taps of a line lie side by side, they are copied as one run. */
   const Size run_taps = s.x.step == 1 && source.channels == source.pitch ? s.x.taps : 1;
-  const Size run = run_taps * source.channels;
+  const Size run = run_taps * source.channels, step = s.x.stride * source.pitch;
+  const Size source_end = (source_pixel(&s, s.batch, 0, 0) - 1) * source.pitch + source.channels;
   for (Size column = first, length; column < first + columns; column += length) {
     const Size skipped = column % run, tap = column / run * run_taps, tap_y = tap / s.x.taps, tap_x = tap % s.x.taps;
     length = least(run - skipped, first + columns - column);
-    float *patch = to + column - first;
+    const Size reach = rounded_up(length, LANES), room = s.x.size - run_taps - coordinate(&s.x, 0, tap_x);
+    const Size end_inside = least(room < 0 ? 0 : room / s.x.stride + 1, s.x.count);
     Position at = origin;
-    for (Size i = 0; i < rows; i++, patch += pitch, advance(&s, &at)) {
-      Size y = coordinate(&s.y, at.y, tap_y), x = coordinate(&s.x, at.x, tap_x);
-      Size offset = source_pixel(&s, at.image, y, x) * source.pitch + skipped;
-      if (is_inside(&s.y, y) && x >= 0 && x + run_taps <= s.x.size) {
-        copy_floats(patch, source.data + offset, length);
+    for (Size i = 0, count; i < rows; i += count, at.x += count - 1, advance(&s, &at)) {
+      const Size y = coordinate(&s.y, at.y, tap_y), x = coordinate(&s.x, at.x, tap_x);
+      const Size offset = source_pixel(&s, at.image, y, x) * source.pitch + skipped;
+      float *patch = to + i * pitch + column - first;
+      if (is_inside(&s.y, y) && x >= 0 && at.x < end_inside) {
+        count = least(end_inside - at.x, rows - i);
+        const bool has_room = column - first + reach <= pitch && offset + (count - 1) * step + reach <= source_end;
+        copy_runs(patch, pitch, source.data + offset, step, count, length, has_room);
         continue;
       }
-      Size low = most(0, -x * source.channels - skipped),
-           high = least(length, (s.x.size - x) * source.channels - skipped);
+      const Size low = most(0, -x * source.channels - skipped);
+      const Size high = least(length, (s.x.size - x) * source.channels - skipped);
+      count = 1;
       clear_floats(patch, length);
       if (is_inside(&s.y, y) && low < high) copy_floats(patch + low, source.data + (offset + low), high - low);
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from devplace.kernels.adagrad import update_rows
+from devplace.kernels import updates
 from devplace.net.recipes.rows import Occurrences, put_rows, sum_rows
 from devplace.tensors import Array
 
@@ -189,7 +189,7 @@ def sparse_momentum(
 def sparse_adagrad(
     w: Array, h: Array, ids: Array, values: Array, lr: Array, *, epsilon: float = 1e-5, weight_decay: float = 0
 ) -> None:
-    if update_rows(w, h, ids, values, lr.item(), epsilon, weight_decay):
+    if updates.sparse_adagrad(w, h, ids, values, lr.item(), epsilon, weight_decay):
         return
     found, update = Occurrences(ids), partial(adagrad, epsilon=epsilon, weight_decay=weight_decay)
     if weight_decay or found.repeats.max(initial=0) <= 2 + values.size // _VALUES_WORTH_A_ROUND:

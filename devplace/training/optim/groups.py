@@ -12,6 +12,7 @@ from devplace.distributed import Part
 from devplace.distributed.strategy import BLOCK
 from devplace.errors import UsageError, suggestion
 from devplace.tensors import Array
+from devplace.training.optim.fused import fastest_update
 from devplace.training.optim.optimizers import Optimizer
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ class Updater:
             decay: type(optimizer)(replace(optimizer.settings, weight_decay=decay))
             for decay in {group.weight_decay for group in groups.values()} - {optimizer.settings.weight_decay}
         } | {optimizer.settings.weight_decay: optimizer}
-        self._optimizers = list(map(self.optimizer_of, self.runs.values()))
+        self._updates = [fastest_update(self.optimizer_of(group)) for group in self.runs.values()]
         self._scratch = np.empty(BLOCK, np.float32)
 
     def optimizer_of(self, group: Group) -> Optimizer:
@@ -87,7 +88,7 @@ class Updater:
     def _update(self, run: int, part: Part, step: int, updates: int) -> None:
         count, rate = len(part.parameters), self.rate(step, self._peaks[run])
         scratch = self._scratch[:count] if count <= BLOCK else np.empty(count, np.float32)
-        self._optimizers[run].update(part.parameters, part.gradient, part.slots, scratch, rate, updates + 1)
+        self._updates[run](part.parameters, part.gradient, part.slots, scratch, rate, updates + 1)
         if updates % _FLUSH_EVERY == _FLUSH_EVERY - 1:
             for slot in part.slots:
                 slot *= np.abs(slot, out=scratch) >= _FLUSH_BELOW
