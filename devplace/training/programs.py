@@ -134,7 +134,7 @@ class Programs:
         self._dense = [name for name in task.trainable.parameters if name not in self._tables]
         self.means, self.seed = np.zeros(shape, np.float32), np.zeros(shape, np.float32)
         self._graphs: dict[Form, TrainingGraph] = {}
-        self._pipelines: dict[Form, Pipeline] = {}
+        self._pipelines: dict[tuple[Shapes, bool, bool, int], Pipeline] = {}
 
     def packings(self, usual: Shapes) -> dict[str, Packing]:
         """How the state should lay out its arrays."""
@@ -172,7 +172,7 @@ class Programs:
 
     def get(self, shapes: Shapes, *, is_training: bool, is_lone: bool = False) -> Pipeline:
         # The usual form is its own key, which spares a small net's step the choice.
-        if shapes == self.usual and (pipeline := self._pipelines.get(Form(shapes, is_training, is_lone))):
+        if shapes == self.usual and (pipeline := self._pipelines.get((shapes, is_training, is_lone, 0))):
             return pipeline
         form = self._form(shapes, is_training, is_lone)
         if (pipeline := self._pipelines.get(form)) is not None:

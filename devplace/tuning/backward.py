@@ -22,7 +22,7 @@ def attach_gradient_kernel(g: Builder, node: ir.Node, threads: int) -> None:
     inputs = [g.wrap(x) for x in node.inputs if x is not None]
     if bounds := clip_bounds(node, g):
         attach_rule(y, partial(_clip, bounds | {"threads": threads}))
-    elif operator == "Softmax" and y.axis(node.attributes.get_int("axis", -1)) == y.rank - 1:
+    elif operator in ("Softmax", "LogSoftmax") and y.axis(node.attributes.get_int("axis", -1)) == y.rank - 1:
         attach_rule(y, partial(_softmax, threads))
     elif operator == "Gather" and not node.attributes.get_int("axis", 0) and len(inputs[0].known_shape or ()) == 2:
         if inputs[0].is_static and inputs[0].shape[0]:
@@ -55,7 +55,8 @@ def _clip(settings: dict[str, Any], step: Step, *inputs: Value | None) -> Gradie
 
 
 def _softmax(threads: int, step: Step, x: Value, *, axis: int = -1) -> Gradients:
-    return kernel("SoftmaxGradient", [step.dy, step.y], [step.y.shape], threads=threads)
+    mode = int(step.node.op_type == "LogSoftmax")
+    return kernel("SoftmaxGradient", [step.dy, step.y], [step.y.shape], mode=mode, threads=threads)
 
 
 def _lookup(threads: int, step: Step, table: Value, indices: Value, *, axis: int = 0) -> Gradients:

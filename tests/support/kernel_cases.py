@@ -121,7 +121,7 @@ def rows(random):
     net = ImageNet((*random.integers(1, 30, random.integers(1, 3)), columns), np.float32)
     y = net.op("LayerNormalization", "x", *(net.parameter(columns, offset=1) for _ in range(random.integers(1, 3))))
     y = net.op("Mul", *[y, net.parameter(columns, offset=1)][:: random.choice([1, -1])])
-    net.op("Softmax", net.op("Relu", y))
+    net.op(str(random.choice(["Softmax", "LogSoftmax"])), net.op("Relu", y))
     return net
 
 

@@ -2,8 +2,9 @@
 
    LayerNorm:            x, scale, bias?                       ->  y, mean, 1 / deviation
    LayerNormGradient:    dy, x, scale, mean, 1 / deviation     ->  dx, dscale, dbias
-   SoftmaxGradient:      dy, y                                 ->  dx
+   SoftmaxGradient:      dy, y                                 ->  dx, with mode 1 for LogSoftmax
    ChannelScaleGradient: dy, x, scale                          ->  dx, dscale */
+#include "exponential.h"
 #include "sums.h"
 
 typedef struct {
@@ -99,9 +100,28 @@ static void softmax_back(const void *job, Size index, Size worker) {
   }
 }
 
+static void log_softmax_back(const void *job, Size index, Size worker) {
+  const Rows r = *(const Rows *)job;
+  EACH_ROW(row, r, index) {
+    const Size first = row * r.shards.columns, end = first + r.shards.columns;
+    Vector sums = {0}, y[CHAINS];
+    EACH_VECTOR(at, lanes, r.shards.columns) sums += load(r.dy + first + at, lanes);
+    const float sum = total(sums);
+    for (Size run = first; run < end; run += CHAINS * LANES) {
+      EACH_CHAIN(i)
+        y[i] = run + i * LANES < end ? load(r.x + run + i * LANES, least(LANES, end - run - i * LANES)) : splat(0);
+      exponential(y);
+      EACH_CHAIN(i) {
+        const Size at = run + i * LANES, lanes = least(LANES, end - at);
+        if (lanes > 0) store(r.result + at, lanes, load(r.dy + at, lanes) - y[i] * sum);
+      }
+    }
+  }
+}
+
 void softmax_gradient(Call *call, const Settings *s) {
   Rows r = gradient_rows(call);
-  if (r.result) parallel(team_of(call, r.shards), r.shards.count, softmax_back, &r);
+  if (r.result) parallel(team_of(call, r.shards), r.shards.count, s->mode ? log_softmax_back : softmax_back, &r);
 }
 
 static void scale_back(const void *job, Size index, Size worker) {
