@@ -240,7 +240,7 @@ def take_images(dataset: Dataset, rows: Array, draws: Sequence[Draw], pool: Deco
 
 
 def find_column(blob: str, columns: Collection[str]) -> str | None:
-    return next((key for key in (blob, blob.rpartition("/")[2]) if key in columns), None)
+    return blob if blob in columns else short if (short := blob.rpartition("/")[2]) in columns else None
 
 
 def column_for(blob: str, columns: Collection[str], what: str) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from devplace.distributed import Communicator
+from devplace.distributed.communicator import aligned_zeros
 from devplace.graph import Builder, metadata
 from devplace.graph.pins import pin
 from devplace.tensors import Array
@@ -38,6 +39,14 @@ def lookups(graph: ir.Graph, name: str) -> list[ir.Node]:
     return [node for node, _ in uses] if is_table else []
 
 
+def aligned_copy(array: Array) -> Array:
+    """In C order, from the start of a cache line, so that a row lies in as few of those as it can."""
+    words = aligned_zeros(math.ceil(array.nbytes / 4))
+    copy = words.view(np.uint8)[: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
 def source_of(node: ir.Node) -> str:
     return node.metadata_props.get(metadata.SOURCE_OUTPUT, "")
 
@@ -46,7 +55,7 @@ class Tables:
     def __init__(
         self, graph: ir.Graph, arrays: Mapping[str, Array], keys: Sequence[Key], communicator: Communicator
     ) -> None:
-        self.arrays = {name: np.array(array, order="C") for name, array in arrays.items()}
+        self.arrays = {name: aligned_copy(array) for name, array in arrays.items()}
         self.by_rows: dict[str, list[Array]] = {}
         """From the updater: for each table, the arrays that a step changes only in the rows that it has looked up."""
         self.before_update: Callable[[str, Array], None] | None = None
@@ -81,7 +90,8 @@ class Tables:
             while (ids := outputs.get(_output("ids", number, len(found)))) is not None:
                 ids = ids.reshape(max(math.prod(ids.shape[: self._batch_axes[key]]), 1), -1)
                 values = outputs[_output("rows", number, len(found))].reshape(*ids.shape, *table.shape[1:])
-                found.append(Slices(np.where(ids < 0, ids + len(table), ids).astype(np.int64, copy=False), values))
+                ids = np.where(ids < 0, ids + len(table), ids) if ids.min(initial=0) < 0 else ids
+                found.append(Slices(ids.astype(np.int64, copy=False), values))
             own.append(_joined(found, table))
         for rows in self._of_all_ranks(own) if self._communicator.size > 1 else [own]:
             for pieces, piece in zip(self._pieces.values(), rows, strict=True):

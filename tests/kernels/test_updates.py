@@ -1,13 +1,17 @@
-"""The optimizers' kernels beside the NumPy code, which other tests hold to formulas and to Caffe2."""
+"""The kernels that update weights and read tables, beside NumPy code that other tests hold to formulas and Caffe2."""
 
 import numpy as np
 import pytest
 
+from devplace.errors import RunError
+from devplace.graph import Builder
 from devplace.kernels import updates
 from devplace.net.recipes.rules import sparse_adagrad
+from devplace.runtime.ort import Program
 from devplace.training import Settings
 from devplace.training.optim.fused import fastest_update
 from devplace.training.optim.optimizers import OPTIMIZERS, SGD
+from devplace.tuning.kernel_nodes import kernel
 
 pytestmark = pytest.mark.usefixtures("with_kernels")
 
@@ -67,3 +71,20 @@ def test_an_id_outside_the_table_changes_nothing(wrong):
     table, squares = np.zeros((2, 3, 4), np.float32)
     assert not updates.sparse_adagrad(table, squares, np.array([0, wrong]), np.ones((2, 4), np.float32), 1, 1e-5, 0)
     assert not table.any()
+
+
+def looked_up(table, ids):
+    g = Builder("lookup")
+    operands = g.input("table", np.float32, table.shape), g.input("ids", np.int64, ids.shape)
+    g.output("y", kernel("Lookup", operands, [(len(ids), table.shape[1])])[0])
+    return Program.of(g.finish()).run({"table": table, "ids": ids})["y"]
+
+
+@pytest.mark.parametrize(("count", "width"), [(0, 3), (5, 1), (70, 37)])
+def test_rows_are_looked_up_from_either_end(count, width):
+    random = np.random.default_rng(0)
+    table, ids = random.standard_normal((9, width), np.float32), random.integers(-9, 9, count)
+    assert np.array_equal(looked_up(table, ids), table[ids])
+    for wrong in (9, -10):
+        with pytest.raises(RunError, match=f"index {wrong} is out of range: its table has 9 rows"):
+            looked_up(table, np.append(ids, wrong))

@@ -58,4 +58,4 @@ void parallel(Team team, Size tasks, Task *task, const void *job);
 typedef void Operator(Call *call, const Settings *settings);
 Operator average_pool, average_pool_gradient, batch_norm, batch_norm_gradient, channel_scale_gradient, clip_gradient,
     convolution, convolution_gradient, gate, gate_gradient, layer_norm, layer_norm_gradient, linear, linear_gradient,
-    lookup_gradient, max_pool, max_pool_gradient, softmax_gradient;
+    lookup, lookup_gradient, max_pool, max_pool_gradient, softmax_gradient;

@@ -267,6 +267,7 @@ static const Definition definitions[] = {
     DEFINE("LayerNormGradient", layer_norm_gradient, 5, 3),
     DEFINE("Linear", linear, 4, 1),
     DEFINE("LinearGradient", linear_gradient, 4, 3),
+    DEFINE("Lookup", lookup, 2, 1, true),
     DEFINE("LookupGradient", lookup_gradient, 3, 1, true),
     DEFINE("PoolLargest", max_pool, 1, 1),
     DEFINE("PoolLargestGradient", max_pool_gradient, 2, 1),

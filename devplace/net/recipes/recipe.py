@@ -11,6 +11,8 @@ from devplace.net.ops import Op
 from devplace.net.recipes.rules import RULES
 from devplace.tensors import Array
 
+_SCALARS = (np.generic, int, float)
+
 
 class Instruction(NamedTuple):
     op: Op
@@ -111,4 +113,6 @@ def run(instructions: Sequence[Instruction], values: dict[int, Array], rates: Ma
         results = [operands[place] for place in changes] or (result if len(outputs) > 1 else [result])
         for number, array in zip(outputs, results, strict=True):
             value = array * rates[number] if number in rates else array
-            values[number] = np.asarray(value) if np.isscalar(value) else value  # It may stand in for an array.
+            values[number] = (
+                np.asarray(value) if isinstance(value, _SCALARS) else value
+            )  # It may stand in for an array.

@@ -20,7 +20,7 @@ from devplace.net.versions import net_effects
 from devplace.tensors import Array
 from devplace.training.model.weights import listed
 from devplace.training.packing import Packing
-from devplace.training.tables import Tables, lookups, source_of
+from devplace.training.tables import Tables, aligned_copy, lookups, source_of
 from devplace.training.task import Task
 
 _STATE = "slots/net"
@@ -87,9 +87,11 @@ class NetUpdater:
             if blob in recipe.results:
                 # Passes over arrays that are laid out alike are many times faster.
                 like = layouts.get(recipe.stored[blob])
-                is_alike = like is not None and like.shape == value.shape
-                state[blob] = np.empty_like(like, value.dtype) if is_alike else np.empty(value.shape, value.dtype)
-                state[blob][...] = value
+                if like is not None and like.shape == value.shape:
+                    state[blob] = np.empty_like(like, value.dtype)
+                    state[blob][...] = value
+                else:
+                    state[blob] = aligned_copy(value)
             self._values[recipe.stored[blob]] = state.get(blob, value)
         self.apart = {"parameters": self.tables.arrays if self.tables else {}, _STATE: state}
         for blob, table in recipe.changed_by_rows().items():
