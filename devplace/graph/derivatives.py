@@ -67,6 +67,26 @@ def shares_ties(step: Step) -> bool:
     return step.g.model.producer_name != "devplace" or metadata.SOURCE_TYPE not in step.node.metadata_props
 
 
+def without_empty_rows(step: Step) -> tuple[Value, Value]:
+    """Softmax's output and its gradient. A row of -inf gives NaN, which counts as 0 where the graph replaces it."""
+    g, y, dy = step.g, step.y, step.dy
+    replacements = [node for node in y.ir.consumers() if node.op_type == "Where" and node.inputs[0] is not y.ir]
+    for node in replacements:
+        test, fill = (g.wrap(value) for value in node.inputs[:2] if value is not None)
+        tester, chooser = test.ir.producer(), dy.ir.producer()
+        is_nan_test = tester is not None and tester.op_type == "IsNaN" and tester.inputs[0] is y.ir
+        if is_nan_test and fill.constant is not None and not fill.constant.any() and fill.rank <= y.rank:
+            # PyTorch's exporters write this. Its result is at hand, and its zeros do the work of its own gradient.
+            is_its_own = chooser is not None and chooser.op_type == "Where" and chooser.inputs[0] is test.ir
+            kept = chooser.inputs[2] if chooser is not None and is_its_own else None
+            if (result := g.wrap(node.outputs[0])).known_shape == y.known_shape:
+                return result, dy if kept is None else g.wrap(kept)
+    cast = [node.outputs[0] for node in y.ir.consumers() if node.op_type in ("Cast", "Identity")]
+    if replacements or any(node.op_type == "Where" for value in cast for node in value.consumers()):
+        return g.where(g.op("IsNaN", y), 0, y), dy
+    return y, dy
+
+
 def attach_rule(value: Value, rule: Rule) -> Value:
     """Give the node that makes `value` a rule of its own, in place of its operator's. Files do not keep it."""
     if (node := value.ir.producer()) is not None:

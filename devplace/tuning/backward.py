@@ -8,7 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from devplace.graph import Builder, Value
-from devplace.graph.derivatives import Gradients, Step, attach_rule, attached_rule
+from devplace.graph.derivatives import Gradients, Step, attach_rule, attached_rule, without_empty_rows
 from devplace.graph.nodes import operator_of
 from devplace.tuning.kernel_nodes import clip_gradient, kernel, suits_kernels
 
@@ -55,8 +55,9 @@ def _clip(settings: dict[str, Any], step: Step, *inputs: Value | None) -> Gradie
 
 
 def _softmax(threads: int, step: Step, x: Value, *, axis: int = -1) -> Gradients:
-    mode = int(step.node.op_type == "LogSoftmax")
-    return kernel("SoftmaxGradient", [step.dy, step.y], [step.y.shape], mode=mode, threads=threads)
+    is_log = step.node.op_type == "LogSoftmax"
+    y, dy = (step.y, step.dy) if is_log else without_empty_rows(step)
+    return kernel("SoftmaxGradient", [dy, y], [y.shape], mode=int(is_log), threads=threads)
 
 
 def _lookup(threads: int, step: Step, table: Value, indices: Value, *, axis: int = 0) -> Gradients:

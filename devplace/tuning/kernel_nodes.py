@@ -72,7 +72,13 @@ def _batch_norm(
         dy = clip_gradient(dy, step.y, **settings)
         settings |= {"low": -math.inf, "high": math.inf}
     inputs, shapes = [dy, x, scale, bias, mean, variance], _needed(step, x, scale, bias)
-    return [*kernel("BatchNormGradient", inputs, shapes, mode=int(given[0] is not None), **settings), dy]
+    if learns_given := any(step.needed[4:]):
+        shapes[1:] = scale.shape, bias.shape
+    dx, dscale, dbias = kernel("BatchNormGradient", inputs, shapes, mode=int(given[0] is not None), **settings)
+    if not learns_given:
+        return [dx, dscale, dbias, dy]
+    spread = variance + settings["epsilon"]
+    return [dx, dscale, dbias, dy, -dbias * scale / step.g.op("Sqrt", spread), dscale * scale * -0.5 / spread]
 
 
 def _layer_norm(step: Step, x: Value, scale: Value, bias: Value | None, **settings: Any) -> Gradients:

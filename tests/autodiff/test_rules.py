@@ -1,5 +1,6 @@
 """Every rule against finite differences, and in stock ONNX Runtime with fixed and with free sizes."""
 
+import itertools
 import math
 import zlib
 
@@ -10,7 +11,7 @@ from onnx import helper
 
 from devplace.autodiff import GRADIENT_RULES, no_gradient, vjp
 from tests.support.gradient_cases import CASES, Fed, Real
-from tests.support.gradients import finite_difference, in_any_runtime, in_onnx_runtime, model_of
+from tests.support.gradients import finite_difference, in_any_runtime, in_onnx_runtime, model_of, tuned_vjp
 
 # By test_control_flow.py, test_definitions.py and test_quantization.py.
 TESTED_IN_GRAPHS = """If Loop ConcatFromSequence SequenceAt SequenceConstruct SequenceErase SequenceInsert
@@ -42,8 +43,8 @@ class Problem:
             self.forward.graph.output[0].CopyFrom(helper.make_tensor_value_info("y", element, [None] * y.ndim))
         self.feeds["y_grad"] = np.asarray(random.standard_normal(y.shape, np.float32), y.dtype)
 
-    def gradients(self, runtime):
-        backward = vjp(self.forward, output="y", wrt=self.wrt)
+    def gradients(self, runtime, by=vjp):
+        backward = by(self.forward, output="y", wrt=self.wrt)
         onnx.checker.check_model(backward, full_check=True)
         results = runtime(backward)(self.feeds)
         for name in self.wrt:
@@ -90,6 +91,6 @@ def test_rule_matches_finite_differences(case):
 @each_case
 def test_stock_onnx_runtime_agrees_in_float32_with_fixed_and_free_sizes(case):
     expected = Problem(case, np.float64).gradients(in_any_runtime)
-    for free in (False, True):
-        for name, gradient in Problem(case, np.float32, free).gradients(in_onnx_runtime).items():
-            np.testing.assert_allclose(gradient, expected[name], rtol=1e-4, atol=2e-5, err_msg=f"{name}, {free=}")
+    for free, by in itertools.product((False, True), (vjp, tuned_vjp)):
+        for name, gradient in Problem(case, np.float32, free).gradients(in_onnx_runtime, by).items():
+            np.testing.assert_allclose(gradient, expected[name], rtol=1e-4, atol=2e-5, err_msg=f"{name} {free=} {by}")

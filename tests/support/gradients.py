@@ -2,13 +2,15 @@
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 import onnxruntime as ort
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from onnxruntime.capi.onnxruntime_pybind11_state import NotImplemented as MissingKernel
 
 from devplace import kernels
-from devplace.autodiff import vjp
+from devplace.autodiff import differentiate, vjp
+from devplace.tuning import rewrite_for_training, spare_memory
 from tests.support.reference_operators import OPERATORS
 
 
@@ -42,6 +44,15 @@ def in_onnx_runtime(proto, threads=1):
         options.enable_cpu_mem_arena = options.enable_mem_pattern = False
     session = ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
     return _by_name(session, proto)
+
+
+def tuned_vjp(proto, output, wrt):
+    """As `vjp`, through the rewrites and kernels of training on the CPU."""
+    model = rewrite_for_training(
+        ir.from_proto(proto), (), uses_batch_statistics=lambda node: node.attributes.get_int("training_mode", 0)
+    ).model
+    gradients = {name: f"{name}_grad" for name in wrt}
+    return ir.to_proto(spare_memory(differentiate(model, output, gradients, seed=f"{output}_grad")))
 
 
 def in_any_runtime(proto):

@@ -6,7 +6,7 @@ import onnx_ir as ir
 
 from devplace.autodiff.rules.common import gated, masked, rule, sum_to_shape
 from devplace.graph import Value
-from devplace.graph.derivatives import Gradients, Step
+from devplace.graph.derivatives import Gradients, Step, without_empty_rows
 
 _SELU_ALPHA = 1.67326319217681884765625
 _SELU_GAMMA = 1.05070102214813232421875
@@ -101,28 +101,8 @@ def gelu(step: Step, x: Value, *, approximate: str = "none") -> Gradients:
 
 @rule("Softmax")
 def softmax(step: Step, x: Value, *, axis: int = -1) -> Gradients:
-    y, dy = _without_empty_rows(step)
+    y, dy = without_empty_rows(step)
     return [y * (dy - (dy * y).sum([axis], keepdims=True))]
-
-
-def _without_empty_rows(step: Step) -> tuple[Value, Value]:
-    """A row that is all -inf gives NaN. Where the graph puts something else in its place, no gradient comes of it."""
-    g, y, dy = step.g, step.y, step.dy
-    replacements = [node for node in y.ir.consumers() if node.op_type == "Where" and node.inputs[0] is not y.ir]
-    for node in replacements:
-        test, fill = (g.wrap(value) for value in node.inputs[:2] if value is not None)
-        tester, chooser = test.ir.producer(), dy.ir.producer()
-        is_nan_test = tester is not None and tester.op_type == "IsNaN" and tester.inputs[0] is y.ir
-        if is_nan_test and fill.constant is not None and not fill.constant.any() and fill.rank <= y.rank:
-            # PyTorch's exporters write this. Its result is at hand, and its zeros do the work of its own gradient.
-            is_its_own = chooser is not None and chooser.op_type == "Where" and chooser.inputs[0] is test.ir
-            kept = chooser.inputs[2] if chooser is not None and is_its_own else None
-            if (result := g.wrap(node.outputs[0])).known_shape == y.known_shape:
-                return result, dy if kept is None else g.wrap(kept)
-    cast = [node.outputs[0] for node in y.ir.consumers() if node.op_type in ("Cast", "Identity")]
-    if replacements or any(node.op_type == "Where" for value in cast for node in value.consumers()):
-        return g.where(g.op("IsNaN", y), 0, y), dy
-    return y, dy
 
 
 @rule("LogSoftmax")
