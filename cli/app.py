@@ -31,7 +31,7 @@ def _root(
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Read, edit, place, convert, run and train Caffe2 nets on ONNX Runtime, with no Caffe2 installed."""
+    """Read, edit, place, convert, run and train Caffe2 nets and ONNX models, with no Caffe2 installed."""
 
 
 def build_app(first_argument: str = "") -> typer.Typer:

@@ -42,7 +42,7 @@ def show(context: typer.Context, json: JsonOption = False) -> None:
 
 
 @command.command()
-def clear(json: JsonOption = False) -> None:
+def clear(context: typer.Context, json: JsonOption = False) -> None:
     """Remove every cached model. Programs that are running go on unharmed.
 
     \b
@@ -55,7 +55,7 @@ def clear(json: JsonOption = False) -> None:
     entries = cache.entries()
     cache.clear()
     freed = sum(entry.bytes for entry in entries)
-    if json:
+    if json or (context.parent and context.parent.params["json"]):
         say_json({"folder": cache.folder, "removed": len(entries), "bytes": freed})
     else:
         say(f"Removed {_models(len(entries))} ({format_bytes(freed)}) from {cache.folder}.")

@@ -79,7 +79,7 @@ def command(
     force: Annotated[bool, _option(_TREES, "--force", "Convert also the nets that are up to date.")] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Convert a Caffe2 net to standard ONNX. Inputs and outputs are inferred unless you name them.
+    """Convert a Caffe2 net to standard ONNX, or lower an ONNX model. Inputs and outputs are inferred unless named.
 
     \b
     Examples:

@@ -62,7 +62,7 @@ def command(
     lora_save: Annotated[Text, _weights("--lora-save", "HOW", "merged (default) or adapters.")] = None,
     steps: Annotated[Whole, _data("--steps", "N", "Train for so many updates.")] = None,
     epochs: Annotated[Whole, _data("--epochs", "N", "Or for so many passes over the data. Default: 1.")] = None,
-    batch_size: Annotated[Whole, _data("--batch-size", "N", "Over all ranks together. Default: 64.")] = None,
+    batch_size: Annotated[Whole, _data("--batch-size", "N", "Over all ranks. Default: 64, or the net's own.")] = None,
     accumulate: Annotated[Whole, _data("--accumulate", "N", "Update once for every N batches.")] = None,
     no_shuffle: Annotated[bool, _data("--no-shuffle", None, "Take the samples in their stored order.")] = False,
     batch_axes: Annotated[
@@ -75,7 +75,7 @@ def command(
     optimizer: Annotated[
         Text, _rate("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad, module:Class, or net: the net's own.")
     ] = None,
-    lr: Annotated[Number, _rate("--lr", "X", "The learning rate. Default: 0.01, or 0.001 for Adam.")] = None,
+    lr: Annotated[Number, _rate("--lr", "X", "Default: 0.01, 0.001 for Adam, or the net's own.")] = None,
     momentum: Annotated[Number, _rate("--momentum", "X", "For sgd. Default: 0.")] = None,
     nesterov: Annotated[bool, _rate("--nesterov", None, "Use Nesterov's momentum.")] = False,
     betas: Annotated[tuple[float, float] | None, _rate("--betas", "X Y", "For Adam. Default: 0.9 0.999.")] = None,
@@ -128,7 +128,7 @@ def command(
     precision: Annotated[Text, _ranks("--precision", "NAME", "float32 (default), tf32 or float16.")] = None,
     no_cuda_graphs: Annotated[bool, _ranks("--no-cuda-graphs", None, "Launch a GPU's kernels one by one.")] = False,
     deterministic: Annotated[
-        bool, _ranks("--deterministic", None, "On a GPU, repeat a run bit for bit. It can be much slower.")
+        bool, _ranks("--deterministic", None, "On a GPU, avoid kernels that add in any order. Much slower.")
     ] = False,
     threads: Annotated[Whole, _ranks("--threads", "N", "For each rank. Default: its share of the cores.")] = None,
     no_tuning: Annotated[bool, _ranks("--no-tuning", None, "On the CPU, run the graph without optimizing it.")] = False,

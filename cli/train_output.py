@@ -106,14 +106,15 @@ def print_plan(plan: Mapping[str, Any], as_json: bool) -> None:
         return
     buckets = ", ".join(f"{count} x {format_bytes(size)}" for size, count in Counter(plan["buckets"]).items())
     validation = f", and {plan['validation_samples']:,} for validation" if plan["validation_samples"] else ""
+    untuned = "in the forms that suit a GPU" if "transport" in plan else "plain"
     facts = {
         "Model": plan["model"],
         "Data": f"{plan['samples']:,} samples of {', '.join(map(' '.join, plan['inputs'].items()))}{validation}",
         **_conclusions(plan),
         "Steps": f"{plan['steps']:,}, with {plan['steps_per_epoch']:,} in an epoch",
         "Optimizer": f"{plan['optimizer']} at a rate of {plan['lr']:g}",
-        "Training mode": f"{plan['batch_norms']} batch norms, {plan['dropouts']} dropouts",
-        "Graph": f"optimized for the CPU, with {plan['kernels']}" if plan["tuned"] else "plain",
+        "Training mode": f"{plan['batch_norms']} batch norm(s), {plan['dropouts']} dropout(s)",
+        "Graph": f"optimized for the CPU, with {plan['kernels']}" if plan["tuned"] else untuned,
         "Precision": plan["precision"],
         "Parameters": "are updated on the host",
         **_placement(plan),

@@ -82,7 +82,7 @@ for _backend in (
         "CUDAExecutionProvider",
         kernels=KernelTable.from_file(str(files("devplace.schemas") / "ort_cuda_kernels.json")),
         index_option="device_id",
-        remedy="Install an NVIDIA driver for CUDA 13, and CUDA's libraries with `pip install 'devplace[cuda]'`.",
+        remedy="Install an NVIDIA driver for CUDA 13, and run `pip install '.[cuda]'` in devplace's folder.",
     ),
     Backend(
         "webgpu",
@@ -90,7 +90,7 @@ for _backend in (
         # The provider's own choice, NHWC, renames nodes and adds some, so their placement could not be read back.
         {"preferredLayout": "NCHW"},
         library=_webgpu_library,
-        remedy="Install a Vulkan, Metal or Direct3D 12 driver, and `pip install 'devplace[webgpu]'`.",
+        remedy="Install a Vulkan, Metal or Direct3D 12 driver, and run `pip install '.[webgpu]'` in devplace's folder.",
     ),
 ):
     BACKENDS.add(_backend.name, _backend)

@@ -20,7 +20,7 @@ class LightningDatabase:
         try:
             import lmdb
         except ImportError:
-            raise failure(f"{path} is an LMDB. To read it, run `pip install 'devplace[lmdb]'`.") from None
+            raise failure(f"{path} is an LMDB. To read it, run `pip install lmdb`.") from None
         self._error = lmdb.Error
         try:
             # With no lock file, nothing is written beside the data, and a read-only folder will do.

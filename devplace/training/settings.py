@@ -67,7 +67,7 @@ class Settings:
         precision: `float32`; `tf32`, which lets a GPU round the factors of products; or `float16` products with
             float32 weights and a dynamic loss scale.
         cuda_graphs: Whether a GPU replays a step of fixed shapes as a CUDA graph.
-        deterministic: Whether what a GPU would add in any order runs on the CPU, so that a run repeats bit for bit.
+        deterministic: Whether what a GPU would add in any order runs on the CPU, so that a run can repeat.
         tuning: Whether the graph is optimized for the CPU.
         threads: For each rank. The default is its share of the cores.
         strategy: How the ranks exchange gradients.

@@ -145,7 +145,7 @@ def test_an_lmdb_opens_twice_and_gains_no_file(tmp_path):
 def test_an_lmdb_without_the_extra(tmp_path, monkeypatch):
     path = write_lmdb(tmp_path / "db", RECORDS)
     monkeypatch.setitem(sys.modules, "lmdb", None)
-    with pytest.raises(DataError, match=r"devplace\[lmdb\]"):
+    with pytest.raises(DataError, match="pip install lmdb"):
         open_dataset(path)
 
 

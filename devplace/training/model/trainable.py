@@ -35,7 +35,7 @@ class Trainable:
     dropouts: tuple[str, ...]
     """Like `batch_norms`, by the name of their first output."""
     roles: Mapping[str, Role]
-    """Of each float initializer that the graph reads."""
+    """Of each of the model's own float tensors that the graph reads."""
 
     def matching(self, glob: str) -> list[str]:
         """The trained weights that `glob` names, under any of their names."""
@@ -87,7 +87,7 @@ def find_trainable(
         warnings.warn(message, DevplaceWarning, stacklevel=2)
     statistics = dict.fromkeys(name for node in batch_norms for name in _names(node.inputs[3:]))
 
-    roles = {name: Role("constant", weight.reason, weight.names) for name, weight in known.items()}
+    roles = {name: Role("constant", weight.reason, weight.names) for name, weight in known.items() if name in weights}
     for name, weight in used.items():
         idle = "its batch norm is frozen" if is_statistic(graph.initializers[name]) else "no gradient reaches it"
         roles[name] = Role("frozen", frozen.get(name, idle), weight.names)
