@@ -57,18 +57,16 @@ static void find_slopes(Call *call, Norm *n, const float *scale, const float *va
   for (Size c = 0; c < n->shards.columns; c++) n->slope[c] = scale[c] / sqrtf(variance[c] + epsilon);
 }
 
-#define EACH_CHANNEL(n, index)          \
-  EACH_RUN(first, end, n.shards, index) \
-    EACH_VECTOR(column, lanes, n.shards.columns)
 #define CHANNEL_VALUES(n)                                                                  \
   const Vector mean = load(n.mean + column, lanes), slope = load(n.slope + column, lanes), \
                bias = load(n.bias + column, lanes)
 
 static void normalise(const void *job, Size index, Size worker) {
   const Norm n = *(const Norm *)job;
-  EACH_CHANNEL(n, index) {
-    CHANNEL_VALUES(n);
-    for (Size at = first + column; at < end; at += n.shards.columns) {
+  EACH_ROW(row, n.shards, index) {
+    EACH_VECTOR(column, lanes, n.shards.columns) {
+      CHANNEL_VALUES(n);
+      const Size at = row * n.shards.columns + column;
       Vector y = (load_ahead(n.x + at, lanes, n.shards) - mean) * slope + bias;
       if (n.residual) y += load_ahead(n.residual + at, lanes, n.shards);
       store_ahead(n.result, at, lanes, n.shards, clipped(y, n.low, n.high));
@@ -102,25 +100,27 @@ static void sum_gradients(const void *job, Size index, Size worker) {
   const Norm n = *(const Norm *)job;
   float *sums = n.parts + 2 * index * n.shards.columns;
   clear_floats(sums, 2 * n.shards.columns);
-  EACH_CHANNEL(n, index) {
-    CHANNEL_VALUES(n);
-    Vector sum = {0}, products = {0};
-    for (Size at = first + column; at < end; at += n.shards.columns) {
-      Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean,
-             dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
-      sum += dy, products += dy * centred;
+  EACH_RUN(first, end, n.shards, index)
+    EACH_VECTOR(column, lanes, n.shards.columns) {
+      CHANNEL_VALUES(n);
+      Vector sum = {0}, products = {0};
+      for (Size at = first + column; at < end; at += n.shards.columns) {
+        Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean,
+               dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
+        sum += dy, products += dy * centred;
+      }
+      add_to(sums + column, lanes, sum), add_to(sums + n.shards.columns + column, lanes, products);
     }
-    add_to(sums + column, lanes, sum), add_to(sums + n.shards.columns + column, lanes, products);
-  }
 }
 
 /* It goes backwards, since the last shards of the pass before are still in the cache. */
 static void input_gradient(const void *job, Size index, Size worker) {
   const Norm n = *(const Norm *)job;
-  EACH_CHANNEL(n, n.shards.count - 1 - index) {
-    CHANNEL_VALUES(n);
-    const Vector shift = load(n.shift + column, lanes), tilt = load(n.tilt + column, lanes);
-    for (Size at = first + column; at < end; at += n.shards.columns) {
+  EACH_ROW(row, n.shards, n.shards.count - 1 - index) {
+    EACH_VECTOR(column, lanes, n.shards.columns) {
+      CHANNEL_VALUES(n);
+      const Vector shift = load(n.shift + column, lanes), tilt = load(n.tilt + column, lanes);
+      const Size at = row * n.shards.columns + column;
       Vector centred = load_ahead(n.x + at, lanes, n.shards) - mean,
              dy = unclipped_gradient(&n, load_ahead(n.dy + at, lanes, n.shards), centred * slope + bias);
       store_ahead(n.result, at, lanes, n.shards, (dy - shift - centred * tilt) * slope);

@@ -53,7 +53,7 @@ INLINE void process_run(const Convolution *c, const float *const *reads, Positio
   const Size columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1, count = c->sweep.x.count - at.x;
   const Size first = result_pixel(&c->sweep, at) * c->result.pitch + channel;
   const Size step = c->sweep.x.place_step * c->result.pitch, weight_step = c->sweep.x.tap_step * c->weights.x;
-  const bool streams = !sums && streams_result(c);
+  const bool streams = !sums && step % 256 && streams_result(c); /* Or the half-written lines would collide. */
   Vector results[RUN];
   UNROLLED(int i = 0; i < RUN; i++) {
     if (!streams) prefetch(c->result.data, first + (i + RUN) * step);

@@ -14,13 +14,10 @@ typedef struct {
   float epsilon;
 } Rows;
 
-#define EACH_ROW(row, r, index) \
-  for (Size row = index * r.shards.each; row < least((index + 1) * r.shards.each, r.shards.rows); row++)
-
 static void normalise(const void *job, Size index, Size worker) {
   const Rows r = *(const Rows *)job;
   const Size columns = r.shards.columns;
-  EACH_ROW(row, r, index) {
+  EACH_ROW(row, r.shards, index) {
     const float *x = r.x + row * columns;
     Vector sum = {0}, squares = {0};
     EACH_VECTOR(at, lanes, columns) sum += load(x + at, lanes);
@@ -52,7 +49,7 @@ static void normalise_back(const void *job, Size index, Size worker) {
   const Size columns = r.shards.columns;
   float *dscale = r.parts + 2 * index * columns, *dbias = dscale + columns;
   clear_floats(dscale, 2 * columns);
-  EACH_ROW(row, r, index) {
+  EACH_ROW(row, r.shards, index) {
     const float *x = r.x + row * columns, *dy = r.dy + row * columns, mean = r.mean[row], inverse = r.inverse[row];
     Vector sum = {0}, products = {0};
     EACH_VECTOR(at, lanes, columns) {
@@ -89,7 +86,7 @@ void layer_norm_gradient(Call *call, const Settings *s) {
 
 static void softmax_back(const void *job, Size index, Size worker) {
   const Rows r = *(const Rows *)job;
-  EACH_ROW(row, r, index) {
+  EACH_ROW(row, r.shards, index) {
     const Size first = row * r.shards.columns;
     Vector products = {0};
     EACH_VECTOR(at, lanes, r.shards.columns) products += load(r.dy + first + at, lanes) * load(r.x + first + at, lanes);
@@ -102,7 +99,7 @@ static void softmax_back(const void *job, Size index, Size worker) {
 
 static void log_softmax_back(const void *job, Size index, Size worker) {
   const Rows r = *(const Rows *)job;
-  EACH_ROW(row, r, index) {
+  EACH_ROW(row, r.shards, index) {
     const Size first = row * r.shards.columns, end = first + r.shards.columns;
     Vector sums = {0}, y[CHAINS];
     EACH_VECTOR(at, lanes, r.shards.columns) sums += load(r.dy + first + at, lanes);
