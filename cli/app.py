@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import sys
 import warnings
 from functools import cache, partial
@@ -80,6 +81,9 @@ def main(arguments: list[str] | None = None) -> None:
         open_closed_streams()
         # ONNX Runtime does the arithmetic. NumPy's threads would only spin while this process, or its ranks, start.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+        if "DEVPLACE_JOB_FOLDER" in os.environ:
+            # Until a rank can stop in order, Ctrl-C kills it as SIGTERM does. While MPI starts, an exception may hang.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         # It logs what it finds wrong with a model, with tracebacks, before our own message says so.
         logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
     worded = partial(_in_terms_of_flags, arguments=arguments)

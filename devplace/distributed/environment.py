@@ -63,16 +63,22 @@ def _is_typed_at_a_prompt(environment: Mapping[str, str]) -> bool:
     return False
 
 
-def tasks_beside(environment: Mapping[str, str] = os.environ) -> tuple[list[int], int]:
-    """The processes of this Slurm step's living tasks on this host, and how many it started, if that shows."""
+def tasks_beside(launcher: Launcher) -> tuple[list[int], int]:
+    """The living tasks of this Slurm step or of `launch` on this host, and how many were started, if that shows."""
     with contextlib.suppress(OSError, KeyError, ValueError):
-        daemon = _parent_of(int(environment["SLURM_TASK_PID"]))
-        if Path(f"/proc/{daemon}/comm").read_text().strip() == "slurmstepd":
+        if launcher.name == SRUN:
+            daemon, started = _parent_of(int(os.environ["SLURM_TASK_PID"])), len(os.environ["SLURM_GTIDS"].split(","))
+        elif JOB_FOLDER in os.environ:
+            daemon, started = os.getppid(), launcher.size or 0
+        else:
+            return [], 0
+        if Path(f"/proc/{daemon}/comm").read_text().strip() in ("slurmstepd", "hydra_pmi_proxy"):
             living = []
             for folder in Path("/proc").glob("[0-9]*"):
                 with contextlib.suppress(OSError):
-                    living += [int(folder.name)] * (_parent_of(int(folder.name)) == daemon)
-            return living, len(environment["SLURM_GTIDS"].split(","))
+                    state, parent = _status_of(int(folder.name))
+                    living += [int(folder.name)] * (int(parent) == daemon and state != b"Z")
+            return living, started
     return [], 0
 
 
@@ -110,4 +116,9 @@ def ancestor_programs() -> Iterator[Path]:
 
 
 def _parent_of(process: int) -> int:
-    return int(Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[1])
+    return int(_status_of(process)[1])
+
+
+def _status_of(process: int) -> list[bytes]:
+    """Its state, which is Z once it has ended, and its parent."""
+    return Path(f"/proc/{process}/stat").read_bytes().rpartition(b")")[2].split()[:2]

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import NoReturn, Protocol
 
 from devplace.distributed.communicator import name_ranks
-from devplace.distributed.environment import ALONE, JOB_FOLDER, SRUN, Launcher, tasks_beside
+from devplace.distributed.environment import ALONE, JOB_FOLDER, Launcher, tasks_beside
 from devplace.errors import WORDING, DevplaceError, TrainingError, UsageError
 
 STALL_SECONDS = 300.0
@@ -31,10 +31,15 @@ _NOTICE_SECONDS = 20.0
 _DEADLINE_PROGRAM = """
 import json, os, select, sys, time
 limit, stalled, notice_at, notice, tasks, deserted = json.loads(sys.argv[1])
+def lives(task):
+    try:
+        return open(f"/proc/{task}/stat", "rb").read().rpartition(b")")[2].split()[0] != b"Z"
+    except OSError:
+        return False
 start = time.monotonic()
 while not select.select([0], [], [], 0.2)[0]:
     waited = time.monotonic() - start
-    if waited > limit or not all(os.path.exists(f"/proc/{task}") for task in tasks):
+    if waited > limit or not all(map(lives, tasks)):
         print(stalled if waited > limit else deserted, file=sys.stderr, flush=True)
         os.kill(os.getppid(), 9)
         break
@@ -187,7 +192,7 @@ def startup_deadline(launcher: Launcher, stall_seconds: float) -> Iterator[None]
     """Kill this rank if MPI does not start in time. That needs a process, since starting MPI holds the GIL."""
     rank, alone = launcher.rank, f"If this process is meant to run by itself, set {ALONE}=1."
     deserted = f"{launcher.name} started {launcher.size} tasks, but another has ended without joining this one. {alone}"
-    tasks, started = tasks_beside() if launcher.name == SRUN else ([], 0)
+    tasks, started = tasks_beside(launcher)
     if len(tasks) < started:
         raise TrainingError(deserted)
     notice = "" if rank else f"Waiting for the other ranks that {launcher.name} started. {alone}"

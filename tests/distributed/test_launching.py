@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import signal
@@ -99,6 +100,14 @@ def test_a_rank_that_never_starts_does_not_hang_the_job():
     result = run_ranks(2, *PYTHON, "-c", program, environment={"DEVPLACE_STALL_SECONDS": "1"}, status=None)
     assert result.status != 0
     assert result.err.count("rank 0 waited 1 s for the other ranks to start") == 1
+
+
+@pytest.mark.parametrize("delay", [0, 3])
+def test_a_rank_that_exits_before_it_joins_ends_a_launch_at_once(delay, capfd):
+    program = f"import os, sys, time\nif os.environ['PMI_RANK'] == '1': time.sleep({delay}); sys.exit(130)\n{SIZE}"
+    with contextlib.suppress(TrainingError):
+        assert launch(2, ["-c", program]) == 1
+    assert "another has ended without joining this one" in capfd.readouterr().err
 
 
 def test_ranks_option(monkeypatch):
