@@ -25,7 +25,8 @@ from devplace.runtime.ort import providers
 from devplace.tensors import InputSpecs
 from devplace.training.backward import Passes
 from devplace.training.checkpoints import CAFFE2_CHECKPOINT, CHECKPOINT, FIXED, NOTED, Checkpoint
-from devplace.training.feeds import Items, find_layouts, shared_example
+from devplace.training.feeds import find_layouts, shared_example
+from devplace.training.items import Items
 from devplace.training.job import Job, as_rank
 from devplace.training.model.source import Source
 from devplace.training.optim.groups import Updater
