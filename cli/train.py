@@ -75,7 +75,7 @@ def command(
     optimizer: Annotated[
         Text, _rate("--optimizer", "NAME", "sgd (default), adam, adamw, adagrad, module:Class, or net: the net's own.")
     ] = None,
-    lr: Annotated[Number, _rate("--lr", "X", "Default: 0.01, 0.001 for Adam, or the net's own.")] = None,
+    lr: Annotated[Number, _rate("--lr", "X", "The rate. Default: 0.01, 0.001 for Adam, or the net's own.")] = None,
     momentum: Annotated[Number, _rate("--momentum", "X", "For sgd. Default: 0.")] = None,
     nesterov: Annotated[bool, _rate("--nesterov", None, "Use Nesterov's momentum.")] = False,
     betas: Annotated[tuple[float, float] | None, _rate("--betas", "X Y", "For Adam. Default: 0.9 0.999.")] = None,
