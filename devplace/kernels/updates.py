@@ -26,17 +26,18 @@ def function(name: str) -> Any:
 
 def as_vectors(*arrays: Array) -> list[c_float]:
     """Arguments for arrays of one shape. Empty unless each has float32 values, is contiguous and can be written."""
-    shape, vectors = arrays[0].shape, []
-    for array in arrays:
-        if array.dtype is not _FLOAT32 or array.shape != shape or not (array.size and array.flags.carray):
-            return []
-        vectors.append(c_float.from_buffer(array.data))
-    return vectors
+    if not all(_is_plain(array) and array.shape == arrays[0].shape for array in arrays):
+        return []
+    return [c_float.from_buffer(array.data) for array in arrays]
+
+
+def _is_plain(array: Array) -> bool:
+    return array.dtype is _FLOAT32 and array.size > 0 and array.flags.carray
 
 
 def sparse_adagrad(table: Array, squares: Array, ids: Array, rows: Array, *settings: float) -> bool:
     """One step for each id in turn, by the rate, epsilon and weight decay. False if it cannot, and changed nothing."""
-    if kernels.library() is None or not (as_vectors(table) and as_vectors(squares)):
+    if kernels.library() is None or not (_is_plain(table) and _is_plain(squares)):
         return False
     width = table.size // len(table)
     if rows.size != ids.size * width or squares.shape not in (table.shape, table.shape[:1]):

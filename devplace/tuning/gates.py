@@ -48,7 +48,7 @@ def gate(site: NodeSite, inputs: Sequence[Value | None], attributes: Mapping[str
     return Successor(site.kernel("Gate", [x], [x.shape], mode=found[0])[0], is_last)
 
 
-def standard_gelu(site: NodeSite, inputs: Sequence[Value | None], attributes: Mapping[str, Any]) -> Successor | None:
+def standard_gelu(site: NodeSite, *inputs: Value | None, **attributes: Any) -> Successor | None:
     """ONNX's own operator, if this node completes it. A GPU then runs one kernel, and keeps one tensor."""
     mode, x = _completed(site, inputs, attributes) or (None, None)
     if x is None or mode not in (0, 1) or site.node.op_type == "Gelu":

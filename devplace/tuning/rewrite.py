@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -100,7 +99,7 @@ class _Rewriter:
     def tune(self, node: ir.Node, *, for_accelerator: bool) -> None:
         form, (output, *others) = _FORMS.get(operator_of(node)), node.outputs
         if not self._uses_kernels:
-            form = _join_gelu if for_accelerator and form is elementwise.elementwise else None
+            form = gates.standard_gelu if for_accelerator and form is elementwise.elementwise else None
         if form is None or any(map(_is_read, others)):
             return
         if any(value is not None and value.type is None for value in (*node.inputs, output)):
@@ -157,10 +156,6 @@ class _Rewriter:
         self._g.label(copy, name)
         self._g.model.graph.outputs.append(copy.ir)
         return copy.ir.name or ""
-
-
-def _join_gelu(site: NodeSite, *inputs: Value | None, **attributes: Any) -> Successor | None:
-    return gates.standard_gelu(site, inputs, attributes)
 
 
 def _is_read(value: ir.Value) -> bool:

@@ -28,6 +28,8 @@ INLINE Pattern pattern_of(const Axis *x) {
   return windows_touch(x) ? (Pattern){x->taps, 1, x->stride} : (Pattern){x->taps, RUN, 1};
 }
 
+INLINE Size columns_of(Pattern p) { return (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1; }
+
 INLINE Size taps_of(const Convolution *c) { return c->sweep.y.taps * c->sweep.x.taps; }
 
 static void find_reads(const Depthwise *d, const float **reads, Position at) {
@@ -50,7 +52,7 @@ static void find_reads(const Depthwise *d, const float **reads, Position at) {
 /* With `sums`, it adds to the weights' gradient there. Without, it writes the result. */
 INLINE void process_run(const Convolution *c, const float *const *reads, Position at, float *sums, Size channel,
                         Size lanes, const Pattern p) {
-  const Size columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1, count = c->sweep.x.count - at.x;
+  const Size columns = columns_of(p), count = c->sweep.x.count - at.x;
   const Size first = result_pixel(&c->sweep, at) * c->result.pitch + channel;
   const Size step = c->sweep.x.place_step * c->result.pitch, weight_step = c->sweep.x.tap_step * c->weights.x;
   const bool streams = !sums && step % 256 && streams_result(c); /* Or the half-written lines would collide. */
@@ -123,7 +125,7 @@ static void sweep_lines(Call *call, const Convolution *c, bool is_for_weights) {
   const Pattern p = pattern_of(&c->sweep.x);
   float *zeros = scratch(call, channels);
   clear_floats(zeros, channels);
-  Depthwise d = {c, zeros, .columns = (p.taps - 1) * p.by_tap + (RUN - 1) * p.by_position + 1};
+  Depthwise d = {c, zeros, .columns = columns_of(p)};
   d.reads = (const float **)scratch(call, team.threads * odd_pitch(c->sweep.y.taps * d.columns) * 2);
   d.lines = c->sweep.batch * c->sweep.y.count, d.shard = pieces(d.lines, 8 * team.threads);
   if (is_for_weights) { /* Each shard writes all the weights, which only a long one repays. */

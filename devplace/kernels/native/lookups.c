@@ -42,7 +42,7 @@ void lookup(Call *call, const Settings *s) {
   float *y = output(call, 0, 2, shape);
   for (Size i = 0; y && i < l.count; i++) {
     const Size later = row_at(&l, least(i + ROWS_AHEAD, l.count - 1));
-    for (Size at = 0; at < width + 15; at += 16) prefetch(table.data, later * width + least(at, width - 1));
+    prefetch_row(table.data, later, width);
     copy_floats(y + i * width, table.data + row_at(&l, i) * width, width);
   }
 }

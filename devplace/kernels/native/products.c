@@ -61,7 +61,7 @@ INLINE void strip(const Product *p, Size column, const int vectors) {
 }
 
 void multiply(const Product *p) {
-  for (Size column = 0; column < p->columns; column += TILE_VECTORS * LANES) {
+  for (Size column = 0; column < p->columns; column += STRIP) {
     Size vectors = pieces(p->columns - column, LANES);
     if (vectors >= TILE_VECTORS) strip(p, column, TILE_VECTORS);
     else if (vectors == 1) strip(p, column, 1);

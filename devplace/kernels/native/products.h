@@ -23,9 +23,7 @@ INLINE Upcoming upcoming(const float *first, Size rows, Size pitch, Size length,
   return (Upcoming){first, rows, pitch, length, .lines = pieces(rows * pieces(length, 16), most(tiles, 1))};
 }
 
-INLINE Size tiles_of(Size rows, Size columns) {
-  return pieces(rows, TILE_ROWS) * pieces(columns, TILE_VECTORS * LANES);
-}
+INLINE Size tiles_of(Size rows, Size columns) { return pieces(rows, TILE_ROWS) * pieces(columns, STRIP); }
 
 /* c = start + bias + a b, for one panel b. */
 typedef struct {

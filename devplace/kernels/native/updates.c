@@ -48,8 +48,8 @@ EXPORTED bool sparse_adagrad(float *table, float *squares, const Size *ids, cons
   const Size pitch = is_row_wise ? 1 : width;
   for (Size i = 0; i < count; i++, gradients += width) {
     const Size later = ids[least(i + ROWS_AHEAD, count - 1)];
-    for (Size at = 0; at < width + 15; at += 16) prefetch(table, later * width + least(at, width - 1));
-    for (Size at = 0; at < pitch + 15; at += 16) prefetch(squares, later * pitch + least(at, pitch - 1));
+    prefetch_row(table, later, width);
+    prefetch_row(squares, later, pitch);
     float *w = table + ids[i] * width, *h = squares + ids[i] * pitch;
     Vector sum = {0};
     EACH_VECTOR(at, lanes, is_row_wise ? width : 0) {

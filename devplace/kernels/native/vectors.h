@@ -108,6 +108,11 @@ INLINE void finish_streams(void) {
 /* The processor does not foresee reads that go down a few rows at a time. `ahead` may lie outside the tensor. */
 INLINE void prefetch(const float *at, Size ahead) { __builtin_prefetch((const void *)((uintptr_t)at + 4 * ahead)); }
 
+/* Every cache line of one row of a matrix. */
+INLINE void prefetch_row(const float *matrix, Size row, Size width) {
+  for (Size at = 0; at < width + 15; at += 16) prefetch(matrix, row * width + least(at, width - 1));
+}
+
 INLINE void add_to(float *to, Size lanes, Vector values) { store(to, lanes, load(to, lanes) + values); }
 
 INLINE float total(Vector values) {

@@ -113,6 +113,5 @@ def run(instructions: Sequence[Instruction], values: dict[int, Array], rates: Ma
         results = [operands[place] for place in changes] or (result if len(outputs) > 1 else [result])
         for number, array in zip(outputs, results, strict=True):
             value = array * rates[number] if number in rates else array
-            values[number] = (
-                np.asarray(value) if isinstance(value, _SCALARS) else value
-            )  # It may stand in for an array.
+            # Only scalars are converted, since a value may stand in for an array.
+            values[number] = np.asarray(value) if isinstance(value, _SCALARS) else value

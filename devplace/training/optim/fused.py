@@ -1,6 +1,5 @@
 """The usual optimizers' updates in one pass over memory, where the CPU kernels are built."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from devplace import kernels
 from devplace.kernels.updates import as_vectors, function
 from devplace.tensors import Array
-from devplace.training.optim.optimizers import SGD, Adam, AdamW, Optimizer
+from devplace.training.optim.optimizers import SGD, Adam, AdamW, Optimizer, bias_corrected
 
 if TYPE_CHECKING:
     from devplace.training.settings import Settings
@@ -40,7 +39,5 @@ def _sgd(settings: "Settings", size: int, vectors: list[Any], lr: float, count: 
 
 
 def _adam(settings: "Settings", shrinks: bool, size: int, vectors: list[Any], lr: float, count: int) -> None:
-    (beta1, beta2), decay = settings.betas, settings.weight_decay
-    correction = math.sqrt(1 - beta2**count)
-    corrected = lr * correction / (1 - beta1**count), settings.epsilon * correction
-    function("adam")(size, *vectors, *corrected, *((0, 1 - lr * decay) if shrinks else (decay, 1)), beta1, beta2)
+    decays = (0, 1 - lr * settings.weight_decay) if shrinks else (settings.weight_decay, 1)
+    function("adam")(size, *vectors, *bias_corrected(settings, lr, count), *decays, *settings.betas)

@@ -74,6 +74,13 @@ class SGD(Optimizer):
         weights -= np.multiply(direction, lr, out=scratch)
 
 
+def bias_corrected(settings: "Settings", lr: float, count: int) -> tuple[float, float]:
+    """Adam's rate and epsilon with both bias corrections folded in, which saves a pass."""
+    beta1, beta2 = settings.betas
+    correction = math.sqrt(1 - beta2**count)
+    return lr * correction / (1 - beta1**count), settings.epsilon * correction
+
+
 @OPTIMIZERS.register("adam")
 class Adam(Optimizer):
     """Kingma and Ba's rule, with weight decay added to the gradient."""
@@ -93,12 +100,11 @@ class Adam(Optimizer):
         scratch *= 1 - beta2
         mean_square *= beta2
         mean_square += scratch
-        # Both bias corrections are folded into two scalars, which saves a pass.
-        correction = math.sqrt(1 - beta2**count)
+        rate, epsilon = bias_corrected(self.settings, lr, count)
         np.sqrt(mean_square, out=scratch)
-        scratch += self.settings.epsilon * correction
+        scratch += epsilon
         np.divide(mean, scratch, out=scratch)
-        scratch *= lr * correction / (1 - beta1**count)
+        scratch *= rate
         weights -= scratch
 
     def _decay(self, weights: Array, gradient: Array, scratch: Array, lr: float) -> None:
